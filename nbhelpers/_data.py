@@ -1,0 +1,145 @@
+"""The course's three data sets, as NumPy arrays: a bundled sample, or all of it from TFDS."""
+
+import contextlib
+import io
+import json
+import os
+import threading
+import urllib.error
+import urllib.request
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nbhelpers._errors import DataError, ParameterError, suggestion
+from nbhelpers._parameters import one_of, require
+
+SAMPLES = Path(__file__).with_name("samples")
+SAMPLE_SIZES = {
+    "mnist": (12_000, 2_000),
+    "fashion_mnist": (8_000, 1_000),
+    "imdb_reviews": (4_200, 800),
+}
+CLASS_NAMES = {
+    "mnist": tuple("0123456789"),
+    "fashion_mnist": (
+        *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
+        *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
+    ),
+    "imdb_reviews": ("negative", "positive"),
+}
+REACH_SECONDS = 10
+
+
+@dataclass(frozen=True, eq=False)
+class Data:
+    """Images are uint8, shaped (n, 28, 28, 1); reviews are strings; labels are int32."""
+
+    name: str
+    source: str
+    class_names: tuple[str, ...]
+    x_train: np.ndarray
+    y_train: np.ndarray
+    x_test: np.ndarray
+    y_test: np.ndarray
+
+    @property
+    def train_examples(self) -> int:
+        return len(self.y_train)
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} ({self.source})"
+
+    def hold_out(self, fraction: float) -> tuple["Data", np.ndarray, np.ndarray]:
+        """This data without the end of its training set, and that end's inputs and labels."""
+        cut = self.train_examples - round(self.train_examples * fraction)
+        rest = replace(self, x_train=self.x_train[:cut], y_train=self.y_train[:cut])
+        return rest, self.x_train[cut:], self.y_train[cut:]
+
+    def __repr__(self) -> str:
+        return f"{self.label}: {self.train_examples:,} training, {len(self.y_test):,} test examples"
+
+
+def load_data(name: str, preset: str = "quick") -> Data:
+    """Load "mnist", "fashion_mnist" or "imdb_reviews": a real sample ("quick") or all ("full")."""
+    require("name", name, one_of(*SAMPLE_SIZES))
+    require("preset", preset, one_of("quick", "full"))
+    if preset == "full":
+        source, arrays = "TFDS", read_tfds(name, "train", "test")
+    elif os.getenv("NBHELPERS_SAMPLE_SOURCE") == "tfds":  # Standalone notebooks bundle no data.
+        train, test = SAMPLE_SIZES[name]
+        source, arrays = "TFDS sample", read_tfds(name, f"train[:{train}]", f"test[:{test}]")
+    else:
+        with np.load(SAMPLES / f"{name}.npz") as stored:
+            source, arrays = "bundled sample", dict(stored)
+        if name == "imdb_reviews":
+            for key in ("x_train", "x_test"):
+                arrays[key] = np.array(json.loads(arrays[key].tobytes()), dtype=object)
+    return Data(name, source, CLASS_NAMES[name], **arrays)
+
+
+def read_tfds(name: str, train_split: str, test_split: str) -> dict[str, np.ndarray]:
+    arrays = {}
+    for part, split in (("train", train_split), ("test", test_split)):
+        dataset, _ = load_tfds(name, split)
+        batches = list(dataset.batch(4096).as_numpy_iterator())
+        x, y = (np.concatenate(column) for column in zip(*batches, strict=True))
+        if x.dtype == object:
+            x = np.array([text.decode() for text in x], dtype=object)
+        arrays |= {f"x_{part}": x, f"y_{part}": y.astype(np.int32)}
+    return arrays
+
+
+def load_tfds(name: str, split: str | None = None) -> tuple[Any, Any]:
+    """`tfds.load` as (input, label) pairs with the data set's info, failing fast when offline."""
+    import tensorflow_datasets as tfds
+
+    if not hasattr(tfds, "core"):
+        raise DataError("TensorFlow Datasets failed to import. `nbhelpers doctor` gives the fix.")
+    # Otherwise TFDS asks Google's storage about every data set, even one that is on disk.
+    tfds.core.utils.gcs_utils._is_gcs_disabled = True
+    tfds.disable_progress_bar()
+    known = tfds.list_builders(with_community_datasets=False)
+    if name.split("/")[0].split(":")[0] not in known:
+        raise ParameterError(
+            f"{name!r} is not a file, a folder or a TFDS data set.{suggestion(name, known)}"
+        )
+    builder = tfds.builder(name)
+    if not builder.info.supervised_keys:
+        raise DataError(f"TFDS's {name} does not consist of (input, label) pairs. Choose another.")
+    try:
+        if not builder.is_prepared():
+            _check_reachable(next(iter(builder.url_infos or {}), None))
+            print(f"Downloading {name} with TensorFlow Datasets.")
+        with contextlib.redirect_stdout(io.StringIO()):
+            return tfds.load(name, split=split, as_supervised=True, with_info=True)
+    except (OSError, tfds.download.DownloadError) as error:
+        raise DataError(
+            f"{name} is not in {builder.data_dir_root} and cannot be downloaded ({error}). Connect "
+            "to the internet (on Kaggle, turn on Internet in the settings), or point TFDS_DATA_DIR "
+            "at a folder that has it. An installed course also runs offline with preset 'quick'."
+        ) from error
+
+
+def _check_reachable(url: str | None) -> None:
+    """TFDS retries for minutes, and a name lookup ignores timeouts: hence the thread."""
+    if url is None:
+        return
+    outcome: list[OSError | None] = [TimeoutError(f"no answer in {REACH_SECONDS} s")]
+
+    def ask() -> None:
+        try:
+            request = urllib.request.Request(url, method="HEAD")
+            urllib.request.urlopen(request, timeout=REACH_SECONDS).close()
+            outcome.append(None)
+        except OSError as error:  # An HTTP error is still an answer: some hosts refuse HEAD.
+            outcome.append(None if isinstance(error, urllib.error.HTTPError) else error)
+
+    thread = threading.Thread(target=ask, daemon=True)
+    thread.start()
+    thread.join(REACH_SECONDS)
+    if failure := outcome[-1]:
+        raise failure

@@ -1,0 +1,83 @@
+"""The environment variables that TensorFlow, Keras and JAX read once, when they are imported."""
+
+import contextlib
+import importlib.util
+import os
+import sys
+import tempfile
+from collections.abc import Iterator, MutableMapping
+from pathlib import Path
+
+from nbhelpers._machine import Machine
+
+PLUGIN_VARIABLES = ("TF_PLUGGABLE_DEVICE_LIBRARY_PATH", "NEXT_PLUGGABLE_DEVICE_USE_C_API")
+DEFAULTS = {
+    "TF_CPP_MIN_LOG_LEVEL": "3",
+    # TensorFlow enables its faster CPU kernels on some processors only. TPUs are unaffected.
+    "TF_ENABLE_ONEDNN_OPTS": "1",
+}
+OFFLINE = {"NO_GCE_CHECK": "true", "TPU_SKIP_MDS_QUERY": "1"}  # Never ask a metadata server.
+
+
+def prepare(machine: Machine, backend: str) -> None:
+    os.environ["KERAS_BACKEND"] = backend
+    for name, value in (DEFAULTS if machine.chip else DEFAULTS | OFFLINE).items():
+        os.environ.setdefault(name, value)
+    if backend == "jax":
+        if not machine.chip and not Path("/dev/nvidiactl").exists():
+            os.environ.setdefault("JAX_PLATFORMS", "cpu")
+        return
+    # Importing Keras imports JAX, and only one library can hold a chip.
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    libtpu = importlib.util.find_spec("libtpu")
+    on_pod = os.getenv("TPU_LOAD_LIBRARY") == "0"
+    if machine.chip and "tensorflow-tpu" in machine.packages and libtpu and not on_pod:
+        flags = os.getenv("TF_XLA_FLAGS", "").split()
+        bridge = "--tf_mlir_enable_mlir_bridge=true"
+        os.environ.update(
+            TF_PLUGGABLE_DEVICE_LIBRARY_PATH=str(Path(libtpu.origin or "").with_name("libtpu.so")),
+            NEXT_PLUGGABLE_DEVICE_USE_C_API="true",
+            PJRT_DEVICE="TPU",
+            TF_XLA_FLAGS=" ".join(flags if bridge in flags else [*flags, bridge]),
+        )
+
+
+def release_chip(variables: MutableMapping[str, str]) -> None:
+    """Keep a process that starts with these variables from opening this host's TPU."""
+    for name in (*PLUGIN_VARIABLES, "PJRT_DEVICE"):
+        variables.pop(name, None)
+    variables.update(TPU_LOAD_LIBRARY="0", JAX_PLATFORMS="cpu")
+
+
+def use_remote_tpu(tpu_name: str) -> None:
+    """On a pod slice the workers own the chips, and this process only sends them work."""
+    release_chip(os.environ)
+    os.environ["TPU_NAME"] = tpu_name
+
+
+def allow_cloud_credentials() -> None:
+    """A bucket may need the credentials that a cloud machine's metadata server hands out."""
+    os.environ.pop("NO_GCE_CHECK", None)
+
+
+def cpu_only() -> dict[str, str]:
+    """Variables for a child process, which must leave any accelerator to its parent."""
+    variables = DEFAULTS | OFFLINE | dict(os.environ)
+    release_chip(variables)
+    return variables | {"KERAS_BACKEND": "tensorflow", "CUDA_VISIBLE_DEVICES": "-1"}
+
+
+@contextlib.contextmanager
+def without_import_banner() -> Iterator[None]:
+    """Drop the notices that TensorFlow prints before it reads its log level; keep the rest."""
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        standard_error = os.dup(2)
+        os.dup2(log.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(standard_error, 2)
+            os.close(standard_error)
+            log.seek(0)
+            banner = ("I0000", "WARNING: All log messages before")
+            sys.stderr.writelines(line for line in log if not line.startswith(banner))

@@ -1,0 +1,32 @@
+"""Errors whose message names a cause and a fix."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class ExplainedError(Exception):
+    def _render_traceback_(self) -> list[str]:
+        """IPython's hook: show the explanation, without a stack trace to bury it."""
+        return [f"{type(self).__name__}: {self}"]
+
+
+class SetupError(ExplainedError, RuntimeError):
+    """The machine or its packages cannot do what was asked."""
+
+
+class ParameterError(ExplainedError, ValueError):
+    """A parameter or argument has a value that cannot work."""
+
+
+class DataError(ExplainedError, ValueError):
+    """Data is missing, unreadable or too short."""
+
+
+class CheckpointError(ExplainedError, RuntimeError):
+    """A checkpoint cannot be written, or must not be restored."""
+
+
+def suggestion(word: object, known: Iterable[str]) -> str:
+    """A sentence that offers the known word nearest to a misspelt one, or nothing."""
+    near = difflib.get_close_matches(str(word), list(known), n=1)
+    return f" Did you mean {near[0]!r}?" if near else ""

@@ -1,0 +1,126 @@
+"""Batch and step arithmetic, and each reference model's training recipe."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from nbhelpers._errors import ParameterError
+from nbhelpers._parameters import IMAGE_MODELS, TEXT_MODELS, one_of, require
+from nbhelpers._settings import Settings
+
+
+class Recipe(NamedTuple):
+    optimizer: str
+    learning_rate: float
+    batch_size: int
+    epochs: int
+
+
+RECIPES = {
+    "small_cnn": Recipe("Adam", 3e-3, 256, 3),
+    "mlp": Recipe("RMSprop", 1e-3, 1200, 20),
+    "wide_cnn": Recipe("Adam", 1e-3, 200, 5),
+    "fashion_cnn_small": Recipe("Adam", 5e-3, 128, 4),
+    "fashion_cnn": Recipe("Adam", 1e-3, 512, 20),
+    "imdb_lstm_small": Recipe("Adam", 2e-3, 128, 4),
+    "imdb_lstm": Recipe("Adam", 1e-3, 128, 20),
+}
+OWN_MODEL_RECIPE = Recipe("Adam", 3e-3, 64, 5)
+BACKBONE_RECIPE = Recipe("Adam", 1e-4, 64, 5)
+DEFAULT_MODELS = {
+    "mnist": {"quick": "small_cnn", "full": "wide_cnn"},
+    "fashion_mnist": {"quick": "fashion_cnn_small", "full": "fashion_cnn"},
+    "imdb_reviews": {"quick": "imdb_lstm_small", "full": "imdb_lstm"},
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: str
+    optimizer: str
+    learning_rate: float
+    batch_size: int
+    replicas: int
+    epochs: int
+    steps_per_epoch: int
+    steps_per_execution: int
+
+    @property
+    def steps(self) -> int:
+        return self.epochs * self.steps_per_epoch
+
+    @property
+    def per_replica_batch_size(self) -> int:
+        return self.batch_size // self.replicas
+
+    def new_optimizer(self) -> Any:
+        import keras
+
+        return getattr(keras.optimizers, self.optimizer)(self.learning_rate)
+
+    def __repr__(self) -> str:
+        return (
+            f"{self.model}, {self.optimizer} at {self.learning_rate:g}\n"
+            f"batch {self.batch_size} = {self.replicas} x {self.per_replica_batch_size}\n"
+            f"{self.steps} steps = {self.epochs} epochs x {self.steps_per_epoch}, "
+            f"{self.steps_per_execution} an execution"
+        )
+
+
+def check_batch_divides(batch_size: int, replicas: int) -> None:
+    if batch_size % replicas:
+        below = batch_size // replicas * replicas
+        nearest = f"{below} or {below + replicas}" if below else str(replicas)
+        raise ParameterError(
+            f"batch_size={batch_size} does not divide over {replicas} replicas. Use {nearest}."
+        )
+
+
+def check_batch_fits(batch_size: int, examples: int) -> None:
+    if batch_size > examples:
+        raise ParameterError(
+            f"batch_size={batch_size} is larger than the {examples:,} training examples. "
+            "Use a smaller batch or more data."
+        )
+
+
+def largest_divisor(number: int, at_most: int) -> int:
+    return next(n for n in range(min(number, at_most), 0, -1) if number % n == 0)
+
+
+def plan_training(settings: Settings, data: Any, replicas: int) -> Plan:
+    """Fill the parameters left at None from the model's recipe, and check that they add up."""
+    given = {name: value for name, value in settings.parameters.items() if value is not None}
+    if "data" in settings.parameters:  # A lesson for the reader's own data and model.
+        model = given.get("model", "own_model")
+        recipe = BACKBONE_RECIPE if "model" in given else OWN_MODEL_RECIPE
+    else:
+        model = given.get("model", DEFAULT_MODELS[data.name][settings.preset])
+        suitable = TEXT_MODELS if data.name == "imdb_reviews" else IMAGE_MODELS
+        require("model", model, one_of(*suitable))
+        recipe = RECIPES[model]
+
+    examples = data.train_examples
+    default_batch = max(min(recipe.batch_size, examples) // replicas, 1) * replicas
+    batch_size = given.get("batch_size", default_batch)
+    check_batch_divides(batch_size, replicas)
+    check_batch_fits(batch_size, examples)
+    steps_per_epoch = given.get("steps_per_epoch", examples // batch_size)
+
+    # fit() runs whole executions, and would overshoot an epoch that they do not divide.
+    asked = given.get("steps_per_execution", 50)
+    steps_per_execution = largest_divisor(steps_per_epoch, at_most=asked)
+    if "steps_per_execution" in given and steps_per_execution != asked:
+        print(
+            f"steps_per_execution={asked} does not divide an epoch of {steps_per_epoch} steps; "
+            f"using {steps_per_execution}, so that no extra step is trained."
+        )
+    return Plan(
+        model=model,
+        optimizer=recipe.optimizer,
+        learning_rate=float(given.get("learning_rate", recipe.learning_rate)),
+        batch_size=batch_size,
+        replicas=replicas,
+        epochs=given.get("epochs", recipe.epochs),
+        steps_per_epoch=steps_per_epoch,
+        steps_per_execution=steps_per_execution,
+    )

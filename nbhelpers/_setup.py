@@ -1,0 +1,90 @@
+"""The first cell of every lesson: make the runtime ready before TensorFlow is imported."""
+
+import importlib
+import logging
+import os
+import subprocess
+import sys
+
+from nbhelpers import _environment
+from nbhelpers._diagnosis import Diagnosis, diagnose
+from nbhelpers._errors import ParameterError, SetupError
+from nbhelpers._machine import TENSORFLOW_BUILDS, Machine, inspect_machine
+
+_MODULE_OF_PACKAGE = dict.fromkeys(TENSORFLOW_BUILDS, "tensorflow") | {
+    "protobuf": "google.protobuf",
+    "pillow": "PIL",
+}
+_stale_modules: set[str] = set()  # Remembered, so that running the cell again cannot hide them.
+
+
+def setup(backend: str = "tensorflow") -> None:
+    """Prepare this runtime for a Keras backend, "tensorflow" or "jax".
+
+    Packages are changed on Colab and Kaggle only; elsewhere the commands are printed.
+    """
+    if backend not in ("tensorflow", "jax"):
+        raise ParameterError(f"backend must be 'tensorflow' or 'jax', not {backend!r}.")
+    machine = inspect_machine()
+    found = diagnose(machine, backend)
+    if machine.hosted and found.dead_end:
+        raise SetupError(found.dead_end)
+    if machine.hosted and found.problems:
+        machine = _mend(machine, found)
+        found = diagnose(machine, backend)
+    if not any(name in machine.packages for name in TENSORFLOW_BUILDS):
+        raise SetupError(found.advice())
+
+    plugin_before = os.getenv(_environment.PLUGIN_VARIABLES[0])
+    _environment.prepare(machine, backend)
+    if "tensorflow" in sys.modules and os.getenv(_environment.PLUGIN_VARIABLES[0]) != plugin_before:
+        _stale_modules.add("tensorflow")
+    if "keras" in sys.modules and sys.modules["keras"].backend.backend() != backend:
+        _stale_modules.add("keras")
+    if _stale_modules:
+        menu = {
+            "Colab": "Runtime > Restart session and run all",
+            "Kaggle": "Run > Restart & clear cell outputs, then Run all",
+        }.get(machine.platform, "Kernel > Restart, then run all cells")
+        raise SetupError(
+            f"Set-up is done, but {', '.join(sorted(_stale_modules))} was loaded before it and "
+            f"cannot be reloaded. Restart once: {menu}."
+        )
+    logging.getLogger("tensorflow").addFilter(_is_news)
+    chip = f"TPU chip {machine.chip}" if machine.chip else "no TPU chip"
+    print(found.advice() or f"Ready for Keras on {backend} ({machine.platform}, {chip}).")
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Drop TensorFlow's chatter about what the lessons do on purpose, and keep its warnings."""
+    expected = ("eagerly has significant overhead", "triggered tf.function retracing")
+    return record.levelno > logging.INFO and not any(text in str(record.msg) for text in expected)
+
+
+def _mend(before: Machine, found: Diagnosis) -> Machine:
+    print(*found.problems, f"Installing {', '.join(found.install)}; this can take a few minutes.")
+    if found.remove:
+        # Remove nothing until its replacement is known to be within reach.
+        _pip(before, "install", "--dry-run", *found.install)
+        _pip(before, "uninstall", "-y", *found.remove)
+    _pip(before, "install", *found.install)
+    importlib.invalidate_caches()
+    after = inspect_machine()
+    for package, version in before.packages.items():
+        module = _MODULE_OF_PACKAGE.get(package, package.replace("-", "_"))
+        if after.packages.get(package) != version and module in sys.modules:
+            _stale_modules.add(module)
+    return after
+
+
+def _pip(machine: Machine, *arguments: str) -> None:
+    command = [sys.executable, "-m", "pip", "--quiet", "--retries=1", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        fix = "Check the network connection"
+        if machine.platform == "Kaggle":
+            fix = "Turn on Internet in the notebook's settings (it needs a verified account)"
+        raise SetupError(
+            f"pip could not {' '.join(arguments)}. {fix}, then run this cell again. "
+            f"pip said:\n{done.stderr.strip()[-800:]}"
+        )

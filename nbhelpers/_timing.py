@@ -1,0 +1,60 @@
+"""Timing that waits for the device, and keeps compile time apart."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+
+
+def time_call(function: Callable[[], Any], repeats: int = 1) -> float:
+    """Median seconds for `function()`, which must return something that the device computed.
+
+    Calls to an accelerator are only queued, so the clock stops once the result has been read.
+    """
+    seconds = []
+    for _ in range(repeats):
+        began = time.perf_counter()
+        result = function()
+        if result is None:
+            raise TypeError("Return a tensor from the timed function, so that it can be awaited.")
+        for value in keras.tree.flatten(result):
+            np.asarray(value)
+        seconds.append(time.perf_counter() - began)
+    return statistics.median(seconds)
+
+
+class EpochTimer(keras.callbacks.Callback):
+    """Times the executions of a `fit`: the first one apart, and validation not at all."""
+
+    def __init__(self, batch_size: int) -> None:
+        super().__init__()
+        self.batch_size = batch_size
+        self._executions: list[tuple[int, float]] = []
+        self._began = (0, 0.0)
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._began = (batch, time.perf_counter())
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        float(logs["loss"])  # Waits for the device.
+        first_batch, began = self._began
+        self._executions.append((batch - first_batch + 1, time.perf_counter() - began))
+
+    @property
+    def seconds_per_step(self) -> float | None:
+        """None when there was no warm execution to time."""
+        warm = self._executions[1:]
+        return sum(s for _, s in warm) / sum(steps for steps, _ in warm) if warm else None
+
+    @property
+    def examples_per_second(self) -> float | None:
+        return self.batch_size / self.seconds_per_step if self.seconds_per_step else None
+
+    @property
+    def compile_seconds(self) -> float:
+        """What the first execution took beyond a warm one."""
+        steps, seconds = self._executions[0]
+        return max(seconds - steps * (self.seconds_per_step or 0), 0)

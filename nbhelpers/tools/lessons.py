@@ -1,0 +1,55 @@
+"""Finding notebooks, and reading the parameters that they declare."""
+
+import ast
+from pathlib import Path
+from typing import Any
+
+import nbformat
+
+from nbhelpers._errors import ParameterError, suggestion
+
+PACKAGE = Path(__file__).resolve().parents[1]
+
+
+def all_lessons() -> list[Path]:
+    installed = PACKAGE / "notebooks"
+    folder = installed if installed.is_dir() else PACKAGE.parent / "notebooks"
+    return sorted(folder.glob("[0-9][0-9]_*.ipynb"))
+
+
+def find_notebook(wanted: str) -> Path:
+    """The notebook that a path, a lesson's name or its number stands for."""
+    if (path := Path(wanted).expanduser()).is_file():
+        return path.resolve()
+    lessons = all_lessons()
+    for lesson in lessons:
+        if wanted in (lesson.name, lesson.stem) or wanted.zfill(2) == lesson.stem[:2]:
+            return lesson
+    hint = suggestion(wanted, (lesson.stem for lesson in lessons))
+    raise ParameterError(
+        f"{wanted!r} is not a file, a lesson's name or a number from 1 to {len(lessons)}.{hint}"
+    )
+
+
+def read_notebook(path: Path) -> Any:
+    try:
+        return nbformat.reads(path.read_text(encoding="utf-8-sig"), as_version=4)
+    except (ValueError, AttributeError, nbformat.ValidationError) as error:
+        raise ParameterError(f"{path} is not a Jupyter notebook. Pass an .ipynb file.") from error
+
+
+def tagged(notebook: Any, tag: str) -> list[Any]:
+    return [cell for cell in notebook.cells if tag in cell.metadata.get("tags", [])]
+
+
+def declared_parameters(path: Path) -> list[str]:
+    names = []
+    for cell in tagged(read_notebook(path), "parameters"):
+        try:
+            tree = ast.parse(cell.source)
+        except SyntaxError as error:
+            raise ParameterError(f"Mend the parameters cell of {path.name}: {error}") from error
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+                names.append(node.id)
+    return names

@@ -1,0 +1,1 @@
+"""Preflight: check a training step with the real TPU compiler, without a TPU."""

@@ -1,0 +1,273 @@
+# %% [markdown]
+"""
+# 8. Comparing devices fairly, and bfloat16
+
+"The TPU was twice as fast as the GPU, but the accuracy changed when I moved the model to the
+CPU." Reports like that are common. How would you check one?
+
+You will train a convolutional network on Fashion-MNIST, score it properly, put runs from
+different devices on one chart, and measure how far bfloat16 moves a prediction. The `quick`
+preset takes about a minute on a CPU.
+"""
+
+# %% tags=["setup"]
+import nbhelpers
+
+nbhelpers.setup(backend="tensorflow")  # Before TensorFlow or Keras is imported.
+
+# %% tags=["parameters"]
+device = "auto"  # auto, tpu, gpu or cpu
+tpu_name = "local"  # Or a Cloud TPU's name, or its grpc:// address
+replicas = 8  # Logical CPU devices, used when there is no accelerator
+preset = "auto"  # quick (a sample), full (all the data) or auto (full on an accelerator)
+seed = 0  # The same seed repeats a CPU run
+output_dir = "outputs"  # Results go in a subfolder named after the lesson
+model = None  # fashion_cnn or fashion_cnn_small; None takes the preset's
+epochs = None  # None takes the model's recipe, here and below
+steps_per_epoch = None  # Optimizer updates in an epoch
+batch_size = None  # The global batch, shared among the replicas
+learning_rate = None  # The optimizer's step size
+steps_per_execution = None  # Steps in one call to the device
+target_accuracy = None  # Stop early at this validation accuracy, such as 0.92
+compare_with = None  # A folder of results files from other runs of this lesson
+
+# %%
+settings = nbhelpers.configure("08_fashion_cnn", globals())  # Checks the parameters.
+
+import shutil
+from functools import partial
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+strategy = nbhelpers.connect(device, tpu_name, replicas)
+
+# %% [markdown]
+"""
+## Three sets, three jobs
+
+The **training set** changes the weights. The **validation set** guides our decisions, such as
+when to stop. The **test set** is scored once, at the end. Fashion-MNIST comes without a
+validation set, so we cut one from the training images.
+"""
+
+# %%
+fashion, x_val, y_val = nbhelpers.load_data("fashion_mnist", settings.preset).hold_out(0.1)
+plan = nbhelpers.plan_training(settings, fashion, strategy.num_replicas_in_sync)
+print(f"{fashion}, {len(y_val):,} for validation", plan, sep="\n")
+
+names = [fashion.class_names[label] for label in fashion.y_train[:8]]
+nbhelpers.plots.images(fashion.x_train[:8], names, "Training images")
+
+# %% [markdown]
+"""
+## Train
+
+The network is a stack of blocks (batch normalisation, convolution, pooling, dropout) under a
+dense head. `nbhelpers.train` is the loop of lessons 4 and 5. It calls us back after each epoch,
+and stops if we return `True`. The learning rate falls to zero along a cosine, which settles the
+weights at the end.
+"""
+
+
+# %%
+def new_model(rate):
+    keras.utils.set_random_seed(seed)
+    with strategy.scope():
+        net = nbhelpers.build_model(plan.model)
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        net.compile(nbhelpers.FusedAdam(rate), loss)
+    return net
+
+
+def score(net, images, labels):
+    return nbhelpers.score(nbhelpers.predict(net, images), labels)
+
+
+batches = partial(
+    nbhelpers.training_batches, fashion.x_train, fashion.y_train, plan.batch_size, seed
+)
+
+# %% tags=["nbval-ignore-output"]
+net = new_model(keras.optimizers.schedules.CosineDecay(plan.learning_rate, plan.steps))
+validation_losses = {}
+
+
+def validate(run):
+    validation = score(net, x_val, y_val)
+    validation_losses[run.step] = validation.loss
+    print(f"step {run.step:>5}: validation {validation}")
+    return target_accuracy is not None and validation.accuracy >= target_accuracy
+
+
+run = nbhelpers.train(
+    net,
+    batches,
+    plan.steps,
+    steps_per_execution=plan.steps_per_execution,
+    report_every=plan.steps_per_epoch,
+    on_report=validate,
+)
+curves = {"training (running mean)": run.losses, "validation": validation_losses}
+nbhelpers.plots.lines(curves, "Loss during training", "step", "cross-entropy")
+
+# %% [markdown]
+"""
+The training curve is an average over an epoch, taken with dropout on and the weights still
+moving, so it cannot be compared with the validation curve. To compare the three sets, score them
+all *after* training, with the same weights.
+"""
+
+# %% tags=["nbval-ignore-output"]
+test_logits = nbhelpers.predict(net, fashion.x_test)
+scores = {
+    "training": score(net, fashion.x_train, fashion.y_train),
+    "validation": score(net, x_val, y_val),
+    "test": nbhelpers.score(test_logits, fashion.y_test),
+}
+for name, result in scores.items():
+    print(f"{name:>10}: {result}")
+nbhelpers.plots.predictions(fashion.x_test, fashion.y_test, test_logits, fashion.class_names)
+
+# %% [markdown]
+"""
+## How far does bfloat16 move a prediction?
+
+bfloat16 is float32 with its last 16 bits cut off: the same range, but only two or three decimal
+digits. Under the `mixed_bfloat16` policy, layers compute in bfloat16 and keep their weights in
+float32. That halves the memory that activations take, and needs no loss scaling.
+
+We carry on training under that policy. Most CPUs only emulate bfloat16, slowly, so there we take
+just a few steps.
+"""
+
+# %%
+keras.config.set_dtype_policy("mixed_bfloat16")
+try:
+    mixed = new_model(plan.learning_rate / 100)
+finally:
+    keras.config.set_dtype_policy("float32")  # The policy is global, so put it back.
+
+mixed.set_weights(net.get_weights())
+mixed_steps = 5 if settings.device == "cpu" else plan.steps_per_epoch
+nbhelpers.train(mixed, batches, mixed_steps, steps_per_execution=plan.steps_per_execution)
+
+layer = mixed.layers[1]
+print(f"{mixed_steps} steps in {layer.compute_dtype}, with weights in {layer.variable_dtype}")
+
+# %% [markdown]
+"""
+Now copy those weights into a float32 model on the CPU, as you would to serve it, and ask both
+models about the same test images.
+"""
+
+# %% tags=["nbval-ignore-output"]
+images, labels = fashion.x_test[:1000], fashion.y_test[:1000]
+mixed_logits = nbhelpers.predict(mixed, images)
+with tf.device("/CPU:0"):
+    on_cpu = nbhelpers.build_model(plan.model)
+    on_cpu.set_weights(mixed.get_weights())
+    cpu_logits = nbhelpers.predict(on_cpu, images)
+
+shift = np.abs(tf.nn.softmax(mixed_logits) - tf.nn.softmax(cpu_logits)).max(axis=1)
+changed = int(np.sum(mixed_logits.argmax(axis=1) != cpu_logits.argmax(axis=1)))
+print("bfloat16:      ", nbhelpers.score(mixed_logits, labels))
+print("float32 on CPU:", nbhelpers.score(cpu_logits, labels))
+print(f"Probabilities moved by {np.median(shift):.4f} typically, and {shift.max():.4f} at most.")
+print(f"{changed} of {len(labels):,} predictions changed class.")
+
+# %% [markdown]
+"""
+Only near-ties can change class. So if accuracy moves by whole points when a model changes device,
+suspect something else first: other preprocessing, other weights, or a dropped last batch. (A
+TPU's matrix unit rounds its inputs to bfloat16 even under the float32 policy, so expect small
+shifts of this kind there too.)
+
+## Your own table of devices
+
+A comparison is fair when only the device changes. Each run of this lesson keeps a copy of its
+results in a `runs` folder, and the chart shows every run that it finds there or in
+`compare_with`. A run whose model, batch or data differs from this one is hatched.
+
+To build your table in Colab:
+
+1. Set `preset` to `"full"`, since `"auto"` picks other data on a CPU, and `epochs` to 1 if you
+   only want the speed.
+2. Mount Drive and point `output_dir` at it, because changing the runtime wipes the disk.
+3. Run all on the CPU, GPU and TPU runtimes in turn.
+"""
+
+# %% tags=["nbval-ignore-output"]
+results = nbhelpers.save_results(
+    settings,
+    plan,
+    fashion,
+    scores["test"],
+    steps=run.step,
+    examples_per_second=run.examples_per_second,
+    train_accuracy=scores["training"].accuracy,
+    validation_accuracy=scores["validation"].accuracy,
+    bfloat16_largest_shift=shift.max(),
+    bfloat16_changed_fraction=changed / len(labels),
+)
+runs = settings.folder / "runs"
+runs.mkdir(exist_ok=True)
+keys = ("device", "chip", "replicas", "model", "batch_size", "preset")
+file_name = "-".join(str(results[key]) for key in keys if results[key]).replace("/", "-")
+shutil.copy(settings.folder / "results.json", runs / f"{file_name}.json")
+
+speeds, flagged = {}, []
+for number, other in enumerate(nbhelpers.compare_results(results, [runs, compare_with]), 1):
+    label = f"{number}. {other['name']}, accuracy {other['test_accuracy']:.3f}"
+    if other["differs_in"]:
+        label += f"\nnot comparable: {', '.join(other['differs_in'])}"
+        flagged.append(label)
+    speeds[label] = other["examples_per_second"]
+nbhelpers.plots.bars(speeds, "Training speed by device", "warm examples a second", flagged=flagged)
+
+# %% [markdown]
+"""
+Logical CPU devices share the same cores, so for a fair CPU bar set `replicas` to 1. And do not be
+surprised by a small lead for the TPU: a model of this size cannot keep one busy.
+"""
+
+# %% [markdown]
+"""
+## Exercise
+
+`epoch_seconds` lists how long each epoch of a run took, and each epoch saw `examples` examples.
+Return the examples a second that you would quote when comparing devices.
+"""
+
+
+# %% tags=["exercise"]
+def warm_speed(epoch_seconds, examples):
+    return None  # Your answer goes here.
+
+
+nbhelpers.exercises.check(warm_speed)
+
+# %% [markdown]
+"""
+<details><summary>Solution</summary>
+
+```python
+def warm_speed(epoch_seconds, examples):
+    warm = epoch_seconds[1:]  # The first epoch includes tracing and compiling.
+    return examples * len(warm) / sum(warm)
+```
+
+</details>
+"""
+
+# %% [markdown]
+"""
+## Takeaways
+
+- Score the training, validation and test sets after training, with the same weights.
+- Compare devices on warm steps, with the same model, batch and data.
+- `mixed_bfloat16` keeps float32 weights, which load into a float32 model as they are.
+
+Next: [9. Sequences and large batches](09_imdb_lstm.ipynb).
+"""

@@ -1,0 +1,250 @@
+# %% [markdown]
+"""
+# 9. Sequences and large batches
+
+Film reviews are strings of any length. A TPU takes numbers in fixed shapes. How do we get from
+one to the other, and what happens to learning when eight cores make the batch eight times larger?
+
+You will tokenise real reviews, train an LSTM three ways, and try it on your own sentences on the
+CPU. The `quick` preset takes about a minute on a CPU.
+"""
+
+# %% tags=["setup"]
+import nbhelpers
+
+nbhelpers.setup(backend="tensorflow")  # Before TensorFlow or Keras is imported.
+
+# %% tags=["parameters"]
+device = "auto"  # auto, tpu, gpu or cpu
+tpu_name = "local"  # Or a Cloud TPU's name, or its grpc:// address
+replicas = 8  # Logical CPU devices, used when there is no accelerator
+preset = "auto"  # quick (a sample), full (all the data) or auto (full on an accelerator)
+seed = 0  # The same seed repeats a CPU run
+output_dir = "outputs"  # Results go in a subfolder named after the lesson
+model = None  # imdb_lstm or imdb_lstm_small; None takes the preset's
+epochs = None  # None takes the model's recipe, here and below
+steps_per_epoch = None  # Optimizer updates in an epoch
+batch_size = None  # The smaller global batch; the larger is eight times this
+learning_rate = None  # The optimizer's step size
+steps_per_execution = None  # Steps in one call to the device
+
+# %%
+settings = nbhelpers.configure("09_imdb_lstm", globals())  # Checks the parameters.
+
+import json
+import re
+from collections import Counter
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+strategy = nbhelpers.connect(device, tpu_name, replicas)
+
+# %%
+imdb = nbhelpers.load_data("imdb_reviews", settings.preset)
+plan = nbhelpers.plan_training(settings, imdb, strategy.num_replicas_in_sync)
+print(imdb, plan, sep="\n")
+print(f"\nA {imdb.class_names[imdb.y_train[0]]} review: {imdb.x_train[0][:200]}...")
+
+# %% [markdown]
+"""
+## From words to a fixed shape
+
+A TPU has no string type, so tokenising happens outside the model. We number the commonest words
+of the *training* reviews, keeping 0 for padding and 1 for any other word.
+"""
+
+
+# %%
+def words(text):
+    return re.findall(r"[\w']+", text.lower().replace("<br />", " "))
+
+
+blueprint = nbhelpers.build_model(plan.model)
+length, vocabulary_size = blueprint.input_shape[1], blueprint.layers[0].input_dim
+
+counts = Counter(word for review in imdb.x_train for word in words(review))
+commonest = counts.most_common(vocabulary_size - 2)
+vocabulary = {word: number for number, (word, _) in enumerate(commonest, start=2)}
+print(f"{len(vocabulary):,} words, starting with {list(vocabulary)[:6]}")
+
+# %% [markdown]
+"""
+Every new shape costs a new compile, so each review gets the same length. We keep the end of a
+long review, where the verdict tends to be, and pad a short one in front, so that the words are
+the last thing the LSTM reads.
+"""
+
+
+# %%
+def encode(texts, vocabulary):
+    numbered = [[vocabulary.get(word, 1) for word in words(text)] for text in texts]
+    return keras.utils.pad_sequences(numbered, length, padding="pre", truncating="pre")
+
+
+tokens_train, tokens_test = encode(imdb.x_train, vocabulary), encode(imdb.x_test, vocabulary)
+print("Shape:", tokens_train.shape)
+print("'Not a bad film' ends with", encode(["Not a bad film"], vocabulary)[0, -8:])
+print(f"{np.mean(tokens_train == 0):.0%} of the tokens are padding, which costs as much as words.")
+
+# %% [markdown]
+"""
+## What a larger batch does
+
+The usual advice is to give each of 8 cores the batch that one device had. Each epoch then has an
+eighth of the updates, so it is a different experiment, and a comparison of accuracy between the
+two says nothing about the hardware.
+
+The usual remedy is to scale the learning rate by the same factor, and to **warm up** to it,
+because large steps from random weights can wreck a model. We try all three on one device, with
+the same number of examples.
+"""
+
+# %%
+small, large, large_steps = plan.batch_size, 8 * plan.batch_size, max(plan.steps // 8, 1)
+warmup_steps = max(large_steps // 5, 1)
+scaled_rate = keras.optimizers.schedules.CosineDecay(
+    plan.learning_rate,
+    decay_steps=large_steps,
+    alpha=1.0,  # No decay: rise to the target and stay there.
+    warmup_target=8 * plan.learning_rate,
+    warmup_steps=warmup_steps,
+)
+experiments = {
+    f"batch {small}": (small, plan.steps, plan.learning_rate),
+    f"batch 8 x {small}": (large, large_steps, plan.learning_rate),
+    f"batch 8 x {small}, rate x 8, warm-up": (large, large_steps, scaled_rate),
+}
+datasets = {
+    size: nbhelpers.training_batches(tokens_train, imdb.y_train, size, seed)
+    for size in (small, large)
+}
+
+
+# %%
+def train_lstm(size, steps, rate):
+    keras.utils.set_random_seed(seed)
+    with strategy.scope():
+        # The static batch in Input is what one core sees.
+        net = nbhelpers.build_model(plan.model, batch_size=size // plan.replicas)
+        net.compile(nbhelpers.FusedAdam(rate), keras.losses.BinaryCrossentropy(from_logits=True))
+    run = nbhelpers.train(
+        net,
+        datasets[size],
+        steps,
+        steps_per_execution=plan.steps_per_execution,
+        report_every=max(steps // 8, 1),
+    )
+    return net, run
+
+
+# %% tags=["nbval-ignore-output"]
+nets, runs, scores, curves = {}, {}, {}, {}
+for name, (size, steps, rate) in experiments.items():
+    nets[name], runs[name] = train_lstm(size, steps, rate)
+    scores[name] = nbhelpers.score(nbhelpers.predict(nets[name], tokens_test, size), imdb.y_test)
+    curves[name] = {step * size: loss for step, loss in runs[name].losses.items()}
+    print(f"{name:<34}{steps:>5} updates, test {scores[name]}")
+
+# %%
+nbhelpers.plots.lines(curves, "The same examples, three ways", "examples seen", "training loss")
+
+accuracies = {name: result.accuracy for name, result in scores.items()}
+accuracies["always the commoner label"] = max(imdb.y_test.mean(), 1 - imdb.y_test.mean())
+nbhelpers.plots.bars(accuracies, "Test accuracy", "fraction correct", digits=3)
+
+# %% [markdown]
+"""
+The large batch at the old rate learns more slowly per example, because it has had so few updates.
+Scaling the rate wins back much of that. In a long run the order can flip, since the small batch
+starts to overfit first. Either way, the batch changed the result, and the device did not.
+
+## Your own sentences, on the CPU
+
+The weights mean nothing without the vocabulary that numbered the words, so the two are saved
+together. The saved model is a copy with an open batch dimension, as in lesson 6.
+"""
+
+# %%
+main = f"batch {small}"
+saved = settings.folder / "sentiment"
+saved.mkdir(exist_ok=True)
+blueprint.set_weights(nets[main].get_weights())
+blueprint.save(saved / "model.keras")
+(saved / "vocabulary.json").write_text(json.dumps(vocabulary))
+print(sorted(path.name for path in saved.iterdir()))
+
+# %% [markdown]
+"""
+Edit the sentences, add as many as you like, and run the cell again. The model has only read whole
+reviews, so it is less sure of a single line.
+"""
+
+# %% tags=["nbval-ignore-output"]
+sentences = [
+    "A wonderful, moving film. The acting is superb and I loved every minute.",
+    "The worst film I have seen: a boring, stupid waste of time.",
+    "I expected it to be terrible, and it was not.",
+]
+
+with tf.device("/CPU:0"):
+    reader = keras.saving.load_model(saved / "model.keras")
+    saved_vocabulary = json.loads((saved / "vocabulary.json").read_text())
+    positive = tf.sigmoid(reader(encode(sentences, saved_vocabulary))).numpy().ravel()
+for sentence, probability in zip(sentences, positive, strict=True):
+    print(f"{probability:4.0%} positive: {sentence}")
+
+# %%
+with tf.device("/CPU:0"):
+    reloaded_logits = nbhelpers.predict(reader, encode(imdb.x_test, saved_vocabulary), 100)
+
+results = nbhelpers.save_results(
+    settings,
+    plan,
+    imdb,
+    scores[main],
+    steps=runs[main].step,
+    examples_per_second=max(run.examples_per_second or 0 for run in runs.values()) or None,
+    accuracies=accuracies,
+    reloaded_accuracy=nbhelpers.score(reloaded_logits, imdb.y_test).accuracy,
+)
+
+# %% [markdown]
+"""
+## Exercise
+
+Write `pad_sequences` for one review: return a list of exactly `length` tokens, padded and cut as
+this lesson does it.
+"""
+
+
+# %% tags=["exercise"]
+def fit_to_length(tokens, length):
+    return None  # Your answer goes here.
+
+
+nbhelpers.exercises.check(fit_to_length)
+
+# %% [markdown]
+"""
+<details><summary>Solution</summary>
+
+```python
+def fit_to_length(tokens, length):
+    return ([0] * length + tokens)[-length:]
+```
+
+</details>
+"""
+
+# %% [markdown]
+"""
+## Takeaways
+
+- Tokenise outside the model, pad to one length, and save the vocabulary with the weights.
+- A larger batch means fewer updates. Scale the learning rate, warm it up, and check the result.
+- Hold the batch fixed when you compare devices.
+
+Next: [10. Preflight](10_preflight.ipynb).
+"""
