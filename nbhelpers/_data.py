@@ -107,7 +107,8 @@ def load_tfds(name: str, split: str | None = None) -> tuple[Any, Any]:
         raise ParameterError(
             f"{name!r} is not a file, a folder or a TFDS data set.{suggestion(name, known)}"
         )
-    builder = tfds.builder(name)
+    data_dir = os.getenv("TFDS_DATA_DIR") or None  # TFDS itself reads it only once, on import.
+    builder = tfds.builder(name, data_dir=data_dir)
     if not builder.info.supervised_keys:
         raise DataError(f"TFDS's {name} does not consist of (input, label) pairs. Choose another.")
     try:
@@ -115,7 +116,7 @@ def load_tfds(name: str, split: str | None = None) -> tuple[Any, Any]:
             _check_reachable(next(iter(builder.url_infos or {}), None))
             print(f"Downloading {name} with TensorFlow Datasets.")
         with contextlib.redirect_stdout(io.StringIO()):
-            return tfds.load(name, split=split, as_supervised=True, with_info=True)
+            return tfds.load(name, split=split, data_dir=data_dir, as_supervised=True, with_info=True)
     except (OSError, tfds.download.DownloadError) as error:
         raise DataError(
             f"{name} is not in {builder.data_dir_root} and cannot be downloaded ({error}). Connect "

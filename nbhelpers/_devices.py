@@ -92,7 +92,7 @@ def _jax_devices(replicas: int) -> set[str]:
 
     tf.config.set_visible_devices([], "GPU")  # Here TensorFlow only reads data.
     try:
-        jax.config.update("jax_num_cpu_devices", replicas)
+        jax.config.update("jax_num_cpu_devices", max(replicas, DEMONSTRATION_REPLICAS))
         if os.getenv("JAX_PLATFORMS") == "cpu":
             jax.config.update("jax_platforms", "cpu")
         return {"cpu", jax.default_backend()}

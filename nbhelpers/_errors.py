@@ -26,6 +26,10 @@ class CheckpointError(ExplainedError, RuntimeError):
     """A checkpoint cannot be written, or must not be restored."""
 
 
+class ProcessError(ExplainedError, RuntimeError):
+    """A child process failed, or took too long."""
+
+
 def suggestion(word: object, known: Iterable[str]) -> str:
     """A sentence that offers the known word nearest to a misspelt one, or nothing."""
     near = difflib.get_close_matches(str(word), list(known), n=1)

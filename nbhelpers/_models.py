@@ -1,10 +1,14 @@
 """The reference models. Each returns logits; image models take pixels from 0 to 1."""
 
+import inspect
+import os
+import sys
 from typing import Any
 
 import keras
 from keras import layers
 
+from nbhelpers._errors import ParameterError
 from nbhelpers._parameters import IMAGE_MODELS, TEXT_MODELS, one_of, require
 
 
@@ -22,6 +26,29 @@ def build_model(name: str, batch_size: int | None = None) -> Any:
         # The logits stay float32 under mixed precision, so that the loss is computed accurately.
         stack = [images, *_image_layers(name), layers.Dense(10, dtype="float32")]
     return keras.Sequential(stack, name=name)
+
+
+def build_backbone(name: str, weights: str, image_shape: tuple[int, ...]) -> tuple[Any, Any]:
+    """A `keras.applications` network without its head, and the preprocessing that it expects.
+
+    `weights` is "imagenet" or a file. The preprocessing takes pixels from 0 to 255.
+    """
+    known = dict(inspect.getmembers(keras.applications, inspect.isfunction))
+    require("model", name, one_of(*known))
+    weights = os.path.expanduser(weights)
+    if weights != "imagenet" and not os.path.isfile(weights):
+        raise ParameterError(f"backbone_weights must be 'imagenet' or a file, not {weights!r}.")
+    try:
+        backbone = known[name](
+            include_top=False, weights=weights, input_shape=image_shape, pooling="avg"
+        )
+    except Exception as error:  # A failed download raises a plain Exception.
+        raise ParameterError(
+            f"Cannot build {name} for {image_shape} images from {weights!r}. 'imagenet' needs the "
+            "internet, a file must be saved from this network with include_top=False, and "
+            f"image_size must be large enough. Keras said: {str(error)[:300]}"
+        ) from error
+    return backbone, sys.modules[known[name].__module__].preprocess_input
 
 
 def _image_layers(name: str) -> list[Any]:

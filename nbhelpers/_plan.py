@@ -87,8 +87,11 @@ def largest_divisor(number: int, at_most: int) -> int:
     return next(n for n in range(min(number, at_most), 0, -1) if number % n == 0)
 
 
-def plan_training(settings: Settings, data: Any, replicas: int) -> Plan:
-    """Fill the parameters left at None from the model's recipe, and check that they add up."""
+def plan_training(settings: Settings, data: Any, replicas: int, for_fit: bool = True) -> Plan:
+    """Fill the parameters left at None from the model's recipe, and check that they add up.
+
+    A custom loop can shorten its last call, and passes `for_fit=False`.
+    """
     given = {name: value for name, value in settings.parameters.items() if value is not None}
     if "data" in settings.parameters:  # A lesson for the reader's own data and model.
         model = given.get("model", "own_model")
@@ -105,13 +108,19 @@ def plan_training(settings: Settings, data: Any, replicas: int) -> Plan:
     check_batch_divides(batch_size, replicas)
     check_batch_fits(batch_size, examples)
     steps_per_epoch = given.get("steps_per_epoch", examples // batch_size)
+    epochs = recipe.epochs
+    if recipe is OWN_MODEL_RECIPE:  # A small data set needs more passes to get enough updates.
+        epochs = min(max(epochs, 500 // (examples // batch_size)), 30)
 
-    # fit() runs whole executions, and would overshoot an epoch that they do not divide.
     asked = given.get("steps_per_execution", 50)
-    steps_per_execution = largest_divisor(steps_per_epoch, at_most=asked)
+    steps_per_execution = min(asked, steps_per_epoch)
+    if (
+        for_fit
+    ):  # fit() runs whole executions, and would overshoot an epoch that they do not divide.
+        steps_per_execution = largest_divisor(steps_per_epoch, at_most=asked)
     if "steps_per_execution" in given and steps_per_execution != asked:
         print(
-            f"steps_per_execution={asked} does not divide an epoch of {steps_per_epoch} steps; "
+            f"steps_per_execution={asked} would overshoot an epoch of {steps_per_epoch} steps; "
             f"using {steps_per_execution}, so that no extra step is trained."
         )
     return Plan(
@@ -120,7 +129,7 @@ def plan_training(settings: Settings, data: Any, replicas: int) -> Plan:
         learning_rate=float(given.get("learning_rate", recipe.learning_rate)),
         batch_size=batch_size,
         replicas=replicas,
-        epochs=given.get("epochs", recipe.epochs),
+        epochs=given.get("epochs", epochs),
         steps_per_epoch=steps_per_epoch,
         steps_per_execution=steps_per_execution,
     )

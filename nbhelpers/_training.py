@@ -18,11 +18,12 @@ from nbhelpers._plan import check_batch_divides
 class FusedAdam(keras.optimizers.Adam):
     """Keras's Adam, with each variable updated by one op instead of a dozen.
 
-    The numbers are the same. XLA fuses the dozen by itself, so a TPU neither gains nor loses;
-    without XLA, each of them is a separate pass over the variable.
+    XLA fuses the dozen by itself, so a TPU should neither gain nor lose; without XLA, each is a
+    separate pass over the variable. The numbers are Adam's on dense gradients.
     """
 
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
+        gradient = tf.convert_to_tensor(gradient)  # An embedding's is sparse.
         if self.amsgrad or variable.dtype != tf.float32:
             super().update_step(gradient, variable, learning_rate)
             return
@@ -38,7 +39,7 @@ class FusedAdam(keras.optimizers.Adam):
             beta1=self.beta_1,
             beta2=self.beta_2,
             epsilon=self.epsilon,
-            grad=tf.convert_to_tensor(gradient),
+            grad=gradient,
         )
 
 
@@ -69,9 +70,9 @@ def train(
 ) -> Run:
     """Train a compiled model from `start_step` up to step `steps`, under its own strategy.
 
-    `batches` is a dataset of global (input, label) batches that begins at step 0, or a function
-    from a start step to a dataset, distributed or not, that begins there. `on_report` is called
-    at each multiple of `report_every` and at the end, and returns True to stop early.
+    `batches` is a dataset of (input, label) batches, global or distributed, that begins at step 0,
+    or a function from a start step to a dataset that begins there. `on_report` is called at each
+    multiple of `report_every` and at the end, and returns True to stop early.
     The model's optimizer and loss are used; its metrics and `train_step` are not.
     """
     require("steps", steps, COUNT)
@@ -87,8 +88,13 @@ def train(
     with strategy.scope():
         if not model.optimizer.built:
             model.optimizer.build(model.trainable_variables)
-    dataset = batches(start_step) if callable(batches) else batches.skip(start_step)
-    iterator, batch_size = _distribute(strategy, dataset)
+    if callable(batches):
+        batches = batches(start_step)
+    elif start_step:
+        if isinstance(batches, tf.distribute.DistributedDataset):
+            raise ParameterError("A distributed dataset cannot skip ahead. Pass a function.")
+        batches = batches.skip(start_step)
+    iterator, batch_size = _distribute(strategy, batches)
     train_steps = _make_train_steps(model)
 
     run, report_every = Run(start_step), report_every or steps
@@ -129,8 +135,7 @@ def _distribute(strategy: Any, dataset: Any) -> tuple[Any, int]:
     size = specs[0].shape[0] if specs[0].shape.rank else None
     if isinstance(dataset, tf.distribute.DistributedDataset):
         if size is None:
-            size = tf.nest.flatten(strategy.experimental_local_results(next(iter(dataset))))[0]
-            size = len(size)
+            size = len(tf.nest.flatten(strategy.experimental_local_results(next(iter(dataset))))[0])
         return iter(dataset), size * strategy.num_replicas_in_sync
     if size is None:
         raise DataError("The batches have no fixed size. Use .batch(n, drop_remainder=True).")

@@ -1,4 +1,4 @@
-"""The `nbhelpers` command. Each subcommand imports only what it needs, so `doctor` always starts."""
+"""The `nbhelpers` command. Subcommands import only what they need, so `doctor` always starts."""
 
 import argparse
 import contextlib

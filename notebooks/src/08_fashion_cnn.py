@@ -54,7 +54,7 @@ validation set, so we cut one from the training images.
 
 # %%
 fashion, x_val, y_val = nbhelpers.load_data("fashion_mnist", settings.preset).hold_out(0.1)
-plan = nbhelpers.plan_training(settings, fashion, strategy.num_replicas_in_sync)
+plan = nbhelpers.plan_training(settings, fashion, strategy.num_replicas_in_sync, for_fit=False)
 print(f"{fashion}, {len(y_val):,} for validation", plan, sep="\n")
 
 names = [fashion.class_names[label] for label in fashion.y_train[:8]]

@@ -43,7 +43,7 @@ strategy = nbhelpers.connect(device, tpu_name, replicas)
 
 # %%
 imdb = nbhelpers.load_data("imdb_reviews", settings.preset)
-plan = nbhelpers.plan_training(settings, imdb, strategy.num_replicas_in_sync)
+plan = nbhelpers.plan_training(settings, imdb, strategy.num_replicas_in_sync, for_fit=False)
 print(imdb, plan, sep="\n")
 print(f"\nA {imdb.class_names[imdb.y_train[0]]} review: {imdb.x_train[0][:200]}...")
 

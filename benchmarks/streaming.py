@@ -1,0 +1,66 @@
+"""Does the tuned path slow down or grow when the TFRecords hold ten times the examples?
+
+The larger set is MNIST's training images written ten times over. Each run is a fresh process
+that trains `mlp` on one CPU device for one whole pass, so that every record is read.
+"""
+
+import argparse
+import itertools
+import json
+import statistics
+import tempfile
+from pathlib import Path
+
+import nbhelpers
+
+
+def one_pass(files: list[str], examples: int) -> None:
+    import json
+    from functools import partial
+    from pathlib import Path
+
+    import keras
+
+    import nbhelpers
+    from nbhelpers._records import Shards
+
+    net = nbhelpers.build_model("mlp")
+    net.compile(nbhelpers.FusedAdam(), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    batches = partial(Shards(tuple(files), (28, 28, 1)).training_batches, 200, 0)
+    run = nbhelpers.train(net, batches, examples // 200)
+    # Not ru_maxrss, which starts from the parent's peak.
+    peak_kib = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+    print(json.dumps([1e6 / run.examples_per_second, peak_kib / 1024]))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    rounds = parser.parse_args().rounds
+    nbhelpers.setup()
+    from nbhelpers._records import write_shards
+
+    mnist = nbhelpers.load_data("mnist", "full")
+    pairs = list(zip(mnist.x_train, mnist.y_train, strict=True))
+    measured: dict[int, list[list[float]]] = {1: [], 10: []}
+    with tempfile.TemporaryDirectory() as scratch:
+        shards = {
+            times: write_shards(
+                itertools.chain(*[pairs] * times), Path(scratch, f"x{times}"), (28, 28, 1)
+            )
+            for times in measured
+        }
+        for _, times in itertools.product(range(rounds), measured):
+            arguments = {"files": shards[times].files, "examples": times * len(pairs)}
+            child = nbhelpers.start_processes(one_pass, Path(scratch), arguments=arguments)
+            child.wait()
+            measured[times].append(json.loads(child.output()))
+    for column, name in enumerate(("Microseconds an example", "Peak memory, MiB")):
+        small, large = (
+            statistics.median(run[column] for run in runs) for runs in measured.values()
+        )
+        print(f"{name}: {small:.1f} at 1x, {large:.1f} at 10x; ratio {large / small:.2f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,140 @@
+"""Runs the TPU compiler in a child process, and caches its answers by content."""
+
+import contextlib
+import gzip
+import hashlib
+import json
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+import time
+import zlib
+from pathlib import Path
+from typing import Any
+
+from nbhelpers._machine import inspect_machine
+from nbhelpers.tpu_check.targets import Target
+
+PINS = {"jax": "0.10.2", "libtpu": "0.0.42.1"}  # Other pairs crash, or have other interfaces.
+REQUIREMENTS = [f"{name}=={version}" for name, version in PINS.items()]
+WORKER = Path(__file__).with_name("worker.py")
+
+
+class CompilerUnavailable(Exception):
+    """There is no TPU compiler here. The arguments are the reason and the fix."""
+
+
+class CompilerFailed(Exception):
+    """The compiler gave no answer. The arguments are the reason and the fix."""
+
+
+def cache_folder() -> Path:
+    default = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache", "nbhelpers")
+    return Path(os.getenv("NBHELPERS_CACHE_DIR") or default).expanduser().resolve()
+
+
+def compile_for(target: Target, text: str, timeout: float) -> dict[str, Any]:
+    """The worker's answer for this StableHLO text."""
+    request = json.dumps({"topology": target.topology, "options": target.topology_options})
+    content = "\n".join([*REQUIREMENTS, WORKER.read_text(), request, text])
+    cached = cache_folder() / "preflight" / f"{hashlib.sha256(content.encode()).hexdigest()}.gz"
+    with contextlib.suppress(OSError, EOFError, ValueError, zlib.error):  # Absent or damaged.
+        return dict(json.loads(gzip.decompress(cached.read_bytes())))
+
+    answer = _run_worker(target, request, text, timeout)
+    with contextlib.suppress(OSError):  # A cache that cannot be written only costs time.
+        cached.parent.mkdir(parents=True, exist_ok=True)
+        cached.write_bytes(gzip.compress(answer, compresslevel=1))
+    return dict(json.loads(answer))
+
+
+def _run_worker(target: Target, request: str, text: str, timeout: float) -> bytes:
+    interpreter, search_path = _interpreter()
+    # What set-up exported for a real chip must not reach a compiler for a described one.
+    foreign = ("TPU_", "LIBTPU_", "JAX_", "XLA_", "PJRT_", "TF_")
+    variables = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
+    variables |= search_path | {
+        "JAX_PLATFORMS": "cpu",
+        "TPU_SKIP_MDS_QUERY": "1",
+        "TPU_ACCELERATOR_TYPE": target.accelerator_type,
+        "TPU_WORKER_HOSTNAMES": "localhost",
+        "TPU_LOG_DIR": "disabled",
+        "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+    }
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        (folder / "request.json").write_text(request)
+        (folder / "step.mlir").write_text(text)
+        print(f"Compiling for {target.topology.partition(':')[0]} ", end="", flush=True)
+        with (folder / "log").open("w") as log:
+            command = [*interpreter, str(WORKER), scratch]
+            child = subprocess.Popen(command, env=variables, stdout=log, stderr=log)
+        began = time.monotonic()
+        try:
+            while child.poll() is None:
+                if (left := began + timeout - time.monotonic()) <= 0:
+                    raise CompilerFailed(
+                        f"The TPU compiler was stopped after {timeout:g} s.",
+                        "Pass a longer timeout.",
+                    )
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    child.wait(min(left, 3))
+                print(".", end="", flush=True)
+        finally:
+            child.kill()
+            child.wait()
+            print(f" {time.monotonic() - began:.0f} s")
+        if status := child.returncode:
+            how = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
+            said = (folder / "log").read_text(errors="replace").strip()[-400:]
+            raise CompilerFailed(
+                f"The TPU compiler {how}. {said}".strip(),
+                "This machine may be short of memory. Try again, or try a smaller batch.",
+            )
+        return (folder / "answer.json").read_bytes()
+
+
+def _interpreter() -> tuple[list[str], dict[str, str]]:
+    """How to start a Python that has the pinned pair: its command, and extra variables."""
+    if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
+        raise CompilerUnavailable(
+            "the TPU compiler exists only for Linux on x86-64",
+            "Run this check there, for instance on a Colab CPU runtime.",
+        )
+    machine = inspect_machine()
+    matches = [machine.packages[name] == PINS[name] for name in PINS if name in machine.packages]
+    if matches == [True, True]:
+        return [sys.executable, "-P"], {}
+    if "libtpu" not in machine.packages and not machine.hosted:
+        raise CompilerUnavailable(
+            "the TPU compiler, an optional extra, is not installed",
+            f"Run: python -m pip install {' '.join(REQUIREMENTS)}",
+        )
+    # -S hides the host's packages, leaving the private ones.
+    return [sys.executable, "-P", "-S"], {"PYTHONPATH": str(_private_packages())}
+
+
+def _private_packages() -> Path:
+    name = "-".join([sys.implementation.cache_tag, *PINS.values()])
+    folder = cache_folder() / "compiler" / name
+    if folder.is_dir():
+        return folder
+    print(f"Installing the TPU compiler, once, in a folder of its own ({', '.join(REQUIREMENTS)}).")
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            draft = Path(scratch, name)
+            pip = [sys.executable, "-m", "pip", "install", "--quiet", "--retries=1"]
+            command = [*pip, "--target", str(draft), *REQUIREMENTS]
+            subprocess.run(command, check=True, capture_output=True, text=True, timeout=1200)
+            draft.rename(folder)  # Only a finished install gets the real name.
+    except (OSError, subprocess.SubprocessError) as error:
+        if not folder.is_dir():  # Another process may have finished first.
+            said = str(getattr(error, "stderr", None) or error).strip()[-300:]
+            raise CompilerUnavailable(
+                f"the TPU compiler could not be installed ({said})",
+                "Check the network (on Kaggle, turn on Internet) and the free disk space.",
+            ) from error
+    return folder

@@ -1,0 +1,353 @@
+# %% [markdown]
+"""
+# 7. Feed the device
+
+A step that takes 2 ms on 1,024 examples needs half a million examples a second from the host. How
+many does your pipeline deliver?
+
+You will speed up a textbook pipeline one change at a time, write and read sharded TFRecord files,
+and use the profiler to catch a step that waits for its input. The `quick` preset takes under a
+minute on a CPU.
+"""
+
+# %% tags=["setup"]
+import nbhelpers
+
+nbhelpers.setup(backend="tensorflow")  # Before TensorFlow or Keras is imported.
+
+# %% tags=["parameters"]
+device = "auto"  # auto, tpu, gpu or cpu
+tpu_name = "local"  # Or a Cloud TPU's name, or its grpc:// address
+replicas = 8  # Logical CPU devices, used when there is no accelerator
+preset = "auto"  # quick (a sample), full (all the data) or auto (full on an accelerator)
+seed = 0  # The same seed repeats a CPU run
+output_dir = "outputs"  # Results go in a subfolder named after the lesson
+model = None  # small_cnn, mlp or wide_cnn; None takes the preset's
+epochs = None  # None takes the model's recipe, here and below
+steps_per_epoch = None  # Optimizer updates in an epoch
+batch_size = None  # The global batch, shared among the replicas
+learning_rate = None  # The optimizer's step size
+steps_per_execution = None  # Steps in one call to the device
+
+# %%
+settings = nbhelpers.configure("07_input_pipeline", globals())  # Checks the parameters.
+
+import time
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+strategy = nbhelpers.connect(device, tpu_name, replicas)
+
+# %%
+mnist = nbhelpers.load_data("mnist", settings.preset)
+plan = nbhelpers.plan_training(settings, mnist, strategy.num_replicas_in_sync, for_fit=False)
+print(mnist, plan, sep="\n")
+
+# %% [markdown]
+"""
+## Data in files
+
+Real data sets live in files. A **TFRecord** file is a sequence of byte strings, usually
+`tf.train.Example` messages. We store each digit as a PNG, as TensorFlow Datasets does, and deal
+the examples out over several files, called **shards**.
+"""
+
+
+# %%
+def to_record(image, label):
+    png = tf.io.encode_png(image).numpy()
+    features = {
+        "image": tf.train.Feature(bytes_list=tf.train.BytesList(value=[png])),
+        "label": tf.train.Feature(int64_list=tf.train.Int64List(value=[label])),
+    }
+    return tf.train.Example(features=tf.train.Features(feature=features)).SerializeToString()
+
+
+shard_count = 8
+files = [str(settings.folder / f"train-{n}-of-{shard_count}.tfrecord") for n in range(shard_count)]
+for shard, file in enumerate(files):
+    with tf.io.TFRecordWriter(file) as writer:
+        for row in range(shard, mnist.train_examples, shard_count):
+            writer.write(to_record(mnist.x_train[row], mnist.y_train[row]))
+
+
+def decode(record):
+    spec = {
+        "image": tf.io.FixedLenFeature([], tf.string),
+        "label": tf.io.FixedLenFeature([], tf.int64),
+    }
+    example = tf.io.parse_single_example(record, spec)
+    image = tf.ensure_shape(tf.io.decode_png(example["image"]), (28, 28, 1))  # A static shape.
+    return image, tf.cast(example["label"], tf.int32)
+
+
+def scale(images, labels):
+    return tf.cast(images, tf.float32) / 255, labels
+
+
+first_image, first_label = next(iter(tf.data.TFRecordDataset(files).map(decode)))
+print("The first image came back unchanged:", np.array_equal(first_image, mnist.x_train[0]))
+
+# %% [markdown]
+"""
+Our shards are tiny. For real data aim at **about 100 MB a file**, and several files for each
+host. Opening a file in cloud storage is slow, so thousands of small files starve a TPU, while a
+few huge ones cannot be shared out or shuffled.
+
+## Four changes, one at a time
+
+With every switch off, this is the textbook pipeline: decode and scale each example, shuffle,
+repeat and batch.
+
+1. **Cache** keeps the decoded examples in memory after the first pass. It goes before the
+   shuffle, or every epoch would have the same order.
+2. **Batching before `map`** calls `scale` once a batch instead of once an example.
+3. **Parallelism** reads files and maps on several threads.
+4. **Prefetch** prepares the next batch while the device works on this one.
+"""
+
+
+# %%
+def build(cache=False, batch_first=False, parallel=False, prefetch=False):
+    threads = tf.data.AUTOTUNE if parallel else None
+    dataset = tf.data.TFRecordDataset(files, num_parallel_reads=threads).map(decode, threads)
+    if cache:
+        dataset = dataset.cache()
+    if not batch_first:
+        dataset = dataset.map(scale, threads)
+    dataset = dataset.shuffle(10_000, seed=seed).repeat()
+    dataset = dataset.batch(plan.batch_size, drop_remainder=True)
+    if batch_first:
+        dataset = dataset.map(scale, threads)
+    if prefetch:
+        dataset = dataset.prefetch(tf.data.AUTOTUNE)
+
+    options = tf.data.Options()  # tf.data would make some of these changes unasked.
+    options.experimental_optimization.apply_default_optimizations = False
+    return dataset.with_options(options)
+
+
+# %% [markdown]
+"""
+To time a pipeline we need something to consume it. A 2 ms sleep stands in for an accelerator's
+step, since it leaves the host free, as a TPU would. The first pass fills the cache and is not
+timed.
+"""
+
+
+# %%
+def delivered(dataset):
+    iterator = iter(dataset.skip(mnist.train_examples // plan.batch_size + 1))
+    next(iterator)
+
+    def twenty_steps():
+        for _ in range(20):
+            batch = next(iterator)
+            time.sleep(0.002)
+        return batch
+
+    return 20 * plan.batch_size / nbhelpers.time_call(twenty_steps, repeats=5)
+
+
+switches, speeds = {}, {"textbook": delivered(build())}
+for change in ("cache", "batch_first", "parallel", "prefetch"):
+    switches[change] = True
+    speeds[f"+ {change}"] = delivered(build(**switches))
+nbhelpers.plots.bars(speeds, "Feeding a simulated 2 ms step", "examples a second")
+
+# %% [markdown]
+"""
+The cache matters most here, because decoding was most of the work. That leaves little for
+parallelism to do, and on a machine with few cores its threads can cost more than they save. With
+data too large to cache, it is the other way round. Measure on the host that you will use.
+
+## The pipeline to keep
+
+This version streams, so its memory does not grow with the data. Each host takes its own files, as
+the **input context** directs. `repeat` comes before `batch`, so no example is dropped between
+epochs and no host runs dry before another. `drop_remainder` then only serves to fix the shape.
+"""
+
+
+# %%
+def host_dataset(context):
+    names = tf.data.Dataset.from_tensor_slices(files)
+    names = names.shard(context.num_input_pipelines, context.input_pipeline_id)
+    return (
+        names.shuffle(len(files), seed=seed)
+        .repeat()
+        .interleave(tf.data.TFRecordDataset, cycle_length=4, num_parallel_calls=tf.data.AUTOTUNE)
+        .shuffle(10_000, seed=seed)
+        .map(decode, num_parallel_calls=tf.data.AUTOTUNE)
+        .batch(context.get_per_replica_batch_size(plan.batch_size), drop_remainder=True)
+        .map(scale)
+        .prefetch(tf.data.AUTOTUNE)
+    )
+
+
+# %% [markdown]
+"""
+`nbhelpers.train` is lesson 5's loop for any compiled model. `FusedAdam` is Adam with each update done by one op: XLA arranges that
+on a TPU anyway, and on a CPU it was the largest gain that profiling found.
+"""
+
+# %% tags=["nbval-ignore-output"]
+keras.utils.set_random_seed(seed)
+with strategy.scope():
+    net = nbhelpers.build_model(plan.model)
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    net.compile(nbhelpers.FusedAdam(plan.learning_rate), loss)
+
+batches = strategy.distribute_datasets_from_function(host_dataset)
+run = nbhelpers.train(net, batches, plan.steps, steps_per_execution=plan.steps_per_execution)
+test = nbhelpers.score(nbhelpers.predict(net, mnist.x_test), mnist.y_test)
+print(f"After {run.step} steps from the shards: test {test}")
+
+# %% [markdown]
+"""
+**When must the files be in a bucket?** A TPU VM, as in Colab and Kaggle, reads its own disk. The
+hosts of a pod slice or a remote TPU cannot see your disk, so there the file names must start with
+`gs://`. The code stays the same.
+
+## Other file formats
+
+TFRecord is a convenience, not a requirement. Text with one example to a line, and binary records
+of a fixed size, stream just as well. What to avoid is Python in the pipeline (`from_generator`,
+`py_function`), which is slow and cannot run on a remote host.
+"""
+
+# %%
+rows = np.column_stack([mnist.y_train[:5], mnist.x_train[:5].reshape(5, -1)]).astype("uint8")
+np.savetxt(settings.folder / "digits.csv", rows, fmt="%d", delimiter=",")
+rows.tofile(settings.folder / "digits.bin")
+
+from_text = tf.data.TextLineDataset(str(settings.folder / "digits.csv")).map(
+    lambda line: tf.strings.to_number(tf.strings.split(line, ","), tf.int32)
+)
+from_binary = tf.data.FixedLengthRecordDataset(str(settings.folder / "digits.bin"), 785).map(
+    lambda record: tf.io.decode_raw(record, tf.uint8)
+)
+for name, dataset in (("text", from_text), ("binary", from_binary)):
+    print(f"Labels from {name}:", [int(row[0]) for row in dataset])
+
+# %% [markdown]
+"""
+## Is my step input-bound?
+
+A step is **input-bound** when the device spends its time waiting for data. The profiler shows
+that directly. We record a very light step, one dense layer, fed first by the textbook pipeline
+and then by the tuned one.
+"""
+
+# %%
+probe = keras.Sequential(
+    [keras.Input((28, 28, 1)), keras.layers.Flatten(), keras.layers.Dense(2048)]
+)
+probe_step = tf.function(lambda images: tf.reduce_sum(probe(images)))
+
+
+def record_profile(name, dataset):
+    iterator = iter(dataset.skip(mnist.train_examples // plan.batch_size + 1))
+    probe_step(next(iterator)[0])  # Warm up outside the profile.
+    logdir = settings.folder / "profile" / name
+    with tf.profiler.experimental.Profile(str(logdir)):
+        for step in range(10):
+            with tf.profiler.experimental.Trace("step", step_num=step, _r=1):
+                with tf.profiler.experimental.Trace("wait for input"):
+                    images, _ = next(iterator)
+                float(probe_step(images))
+    return max(logdir.rglob("*.xplane.pb"))
+
+
+profiles = {"textbook": record_profile("textbook", build())}
+profiles["tuned"] = record_profile("tuned", build(**switches))
+
+# %% [markdown]
+"""
+A profile is a list of timed events. We can read our own two kinds back out of the file, and see
+what share of each step went on waiting.
+"""
+
+# %%
+from tensorflow.tsl.profiler.protobuf import xplane_pb2
+
+
+def milliseconds_in(profile, event_name):
+    planes = xplane_pb2.XSpace.FromString(profile.read_bytes()).planes
+    return sum(
+        event.duration_ps / 1e9
+        for plane in planes
+        for line in plane.lines
+        for event in line.events
+        if plane.event_metadata[event.metadata_id].name == event_name
+    )
+
+
+waiting = {
+    name: 100 * milliseconds_in(profile, "wait for input") / milliseconds_in(profile, "step")
+    for name, profile in profiles.items()
+}
+nbhelpers.plots.bars(waiting, "Time spent waiting for input, from the profile", "% of a step")
+
+results = nbhelpers.save_results(
+    settings,
+    plan,
+    mnist,
+    test,
+    steps=run.step,
+    optimizer="Adam",
+    examples_per_second=run.examples_per_second,
+    pipeline_examples_per_second=speeds,
+    percent_waiting=waiting,
+)
+
+# %% [markdown]
+"""
+To explore a profile, install the viewer with `pip install xprof`, run `xprof --logdir
+outputs/07_input_pipeline/profile`, and open the address that it prints. In the **Trace Viewer**,
+an input-bound run has long `IteratorGetNext` bars on the host with gaps beneath them on the
+device. In a healthy run those bars are slivers. Mend the input first: until you do, a faster chip
+only waits longer.
+"""
+
+# %% [markdown]
+"""
+## Exercise
+
+`examples` is a dataset that is slow to read but fits in memory. Return endless batches of `size`
+with a static shape. Each pass must use every example, in a new order.
+"""
+
+
+# %% tags=["exercise"]
+def pipeline(examples, size):
+    return None  # Your answer goes here.
+
+
+nbhelpers.exercises.check(pipeline)
+
+# %% [markdown]
+"""
+<details><summary>Solution</summary>
+
+```python
+def pipeline(examples, size):
+    shuffled = examples.cache().shuffle(10_000).repeat()
+    return shuffled.batch(size, drop_remainder=True).prefetch(tf.data.AUTOTUNE)
+```
+
+</details>
+"""
+
+# %% [markdown]
+"""
+## Takeaways
+
+- Cache what fits, batch before cheap maps, parallelise costly ones, and prefetch last.
+- Keep large data in shards of about 100 MB, and give each host its own.
+- Profile before you tune.
+
+Next: [8. Comparing devices fairly](08_fashion_cnn.ipynb).
+"""

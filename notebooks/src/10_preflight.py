@@ -1,0 +1,221 @@
+# %% [markdown]
+"""
+# 10. Preflight: compile for a TPU without one
+
+Will your model compile for a TPU? Will it fit, and at what batch size does it use the chip well?
+
+The TPU compiler is an ordinary program that runs on a CPU, and it can answer all three. You will
+use it to mend a model that fails, find the largest batch that fits, and see where memory and time
+go. It takes about two minutes on a CPU the first time, and seconds once its answers are cached.
+
+Everything here is **compiled, not run**. Memory is the compiler's own figure, and times are
+estimates. The compiler exists for Linux on x86-64; elsewhere you get only the op and input
+checks.
+"""
+
+# %% tags=["setup"]
+import nbhelpers
+
+nbhelpers.setup(backend="tensorflow")  # Before TensorFlow or Keras is imported.
+
+# %% tags=["parameters"]
+device = "auto"  # auto, tpu, gpu or cpu
+tpu_name = "local"  # Or a Cloud TPU's name, or its grpc:// address
+replicas = 8  # Logical CPU devices, used when there is no accelerator
+preset = "auto"  # quick (a sample), full (all the data) or auto (full on an accelerator)
+seed = 0  # The same seed repeats a CPU run
+output_dir = "outputs"  # Results go in a subfolder named after the lesson
+
+# %%
+settings = nbhelpers.configure("10_preflight", globals())  # Checks the parameters.
+
+import keras
+from keras import layers
+
+
+def compiled(net):
+    net.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    return net
+
+
+# %% [markdown]
+"""
+## What is inside a core
+
+Three parts explain nearly everything that the compiler will tell us.
+
+| Part | What it does | What follows |
+| --- | --- | --- |
+| Matrix unit | Multiplies blocks of 128 x 128 (256 x 256 on v6e) | A small matrix costs as much as a full block |
+| High-bandwidth memory (HBM) | Holds weights, optimizer state and activations | A step must fit, and moving data takes time |
+| Tiles | Store a float32 tensor in pieces of 8 x 128 numbers | Other sizes are padded |
+
+## Does it compile?
+
+Here is a reasonable-looking model with data augmentation built in. `preflight` traces one
+training step, with gradients and the optimizer, and hands it to the compiler. The model is left
+as it was.
+"""
+
+
+# %%
+def head():
+    return [
+        layers.Flatten(),
+        layers.Dense(1030, "relu", name="hidden"),
+        layers.Dense(10, name="logits"),
+    ]
+
+
+rotate = layers.RandomRotation(0.05, name="rotate")
+augmenting = compiled(keras.Sequential([keras.Input((28, 28, 1)), rotate, *head()]))
+
+failed = nbhelpers.preflight(augmenting, tpu="v5e-8", batch_size=1024)
+failed
+
+# %% [markdown]
+"""
+On a TPU that would have been a long stack trace. The fix is to rotate in tf.data, on the host. We
+pass the dataset too, so that its shapes and types are checked.
+"""
+
+# %% tags=["nbval-ignore-output"]
+mnist = nbhelpers.load_data("mnist", "quick")
+batches = nbhelpers.training_batches(mnist.x_train, mnist.y_train, 1040, seed)
+rotated = batches.map(lambda images, labels: (rotate(images, training=True), labels))
+
+plain = compiled(keras.Sequential([keras.Input((28, 28, 1)), *head()]))
+mended = nbhelpers.preflight(plain, tpu="v5e-8", data=rotated)
+mended
+
+# %% [markdown]
+"""
+## Where padding comes from
+
+Look at the last row of that report. We chose awkward sizes on purpose: 1,030 units, and 1,040
+examples, which is 130 a core. The compiler orders a tensor's axes to waste as little as it can,
+and then rounds one up to a multiple of 128 and another to a multiple of 8.
+"""
+
+# %% tags=["nbval-ignore-output"]
+sizes = {}
+for tensor in mended.most_padded_tensors:
+    sizes[f"{list(tensor.shape)} data"] = tensor.bytes / 1024
+    sizes[f"{list(tensor.shape)} stored"] = tensor.padded_bytes / 1024
+if sizes:
+    padded = [name for name in sizes if name.endswith("stored")]
+    nbhelpers.plots.bars(sizes, "The tensors that tiling pads most", "KiB", flagged=padded)
+
+# %% [markdown]
+"""
+That is the reason behind lesson 2's rules. Widths and per-core batches that are multiples of 128
+need no padding, and multiples of 8 need little.
+
+## Does it fit?
+
+Training keeps each layer's output for the backward pass, so memory grows with the batch. Let us
+ask too much of `wide_cnn`. With `find_max_batch`, preflight then homes in on the limit in a few
+more compiles.
+"""
+
+# %% tags=["nbval-ignore-output"]
+wide = compiled(nbhelpers.build_model("wide_cnn"))
+too_big = nbhelpers.preflight(wide, tpu="v5e-8", batch_size=8 * 16_384, find_max_batch=True)
+too_big
+
+# %% [markdown]
+"""
+The largest tensors are activations, not weights: note the batch in their shapes. A batch that
+barely fits is rarely the one to train with, though. That is a question of speed.
+
+## Is it efficient?
+
+Every step reads and rewrites all the weights and the optimizer's state, whatever the batch. With
+a small batch that traffic takes longer than the arithmetic, and the step is **memory-bound**. A
+larger batch shares the traffic among more examples, until the step is **compute-bound** and there
+is nothing left to gain.
+
+The compiler predicts the cycles that each part of the program takes. Divided by the chip's clock,
+that gives an estimate.
+"""
+
+# %% tags=["nbval-ignore-output"]
+reports = {
+    chip: {size: nbhelpers.preflight(wide, chip, 8 * size) for size in (8, 64, 512)}
+    for chip in ("v3-8", "v5e-8")
+}
+
+# %% tags=["nbval-ignore-output"]
+microseconds = {}
+for chip, by_size in reports.items():
+    estimated = {size: r for size, r in by_size.items() if r.estimated_step_seconds}
+    microseconds[chip] = {
+        size: 1e6 * r.estimated_step_seconds / size for size, r in estimated.items()
+    }
+    print(
+        f"{chip}:", ", ".join(f"{size} a core is {r.bound}-bound" for size, r in estimated.items())
+    )
+
+if any(microseconds.values()):
+    title = "wide_cnn: estimated time for one example (not measured)"
+    nbhelpers.plots.lines(microseconds, title, "batch on each core", "microseconds", log="x")
+else:
+    print("There is no TPU compiler here, and so no estimates.")
+
+# %% [markdown]
+"""
+The curves fall steeply and then level off, and the bend is the batch to aim for. Trust their
+shape more than their height: the estimate leaves out the exchange of gradients between cores, the
+input pipeline and the calls from Python.
+
+For your own model, `nbhelpers preflight model.keras --tpu v5e-8 --batch-size 1024` does the same
+from a terminal. It exits with status 1 when the model would not run, so it can guard a CI job.
+"""
+
+# %%
+results = nbhelpers.save_results(
+    settings,
+    failed=failed.to_dict(),
+    mended=mended.to_dict(),
+    too_big=too_big.to_dict(),
+    estimated_microseconds=microseconds,
+)
+
+# %% [markdown]
+"""
+## Exercise
+
+A float32 matrix is stored in tiles of 8 rows by 128 columns, with its axes in the order given.
+Return the bytes that it takes.
+"""
+
+
+# %% tags=["exercise"]
+def tiled_bytes(rows, columns):
+    return None  # Your answer goes here.
+
+
+nbhelpers.exercises.check(tiled_bytes)
+
+# %% [markdown]
+"""
+<details><summary>Solution</summary>
+
+```python
+def tiled_bytes(rows, columns):
+    return 4 * (rows + -rows % 8) * (columns + -columns % 128)
+```
+
+</details>
+"""
+
+# %% [markdown]
+"""
+## Takeaways
+
+- Preflight a model before you spend TPU time on it.
+- Keep augmentation and strings in tf.data.
+- Prefer multiples of 128, and a batch just past the bend in the curve.
+
+Next: [11. Survive a lost runtime](11_checkpoints.ipynb).
+"""

@@ -1,0 +1,296 @@
+# %% [markdown]
+"""
+# 11. Survive a lost runtime
+
+Free TPU runtimes are cut off without warning. If yours dies in the middle of a step, or of a
+save, can you carry on as though nothing had happened?
+
+You will checkpoint a run, kill a real training process, resume it and compare the weights with an
+uninterrupted run's. The `quick` preset takes about a minute on a CPU.
+"""
+
+# %% tags=["setup"]
+import nbhelpers
+
+nbhelpers.setup(backend="tensorflow")  # Before TensorFlow or Keras is imported.
+
+# %% tags=["parameters"]
+device = "auto"  # auto, tpu, gpu or cpu
+tpu_name = "local"  # Or a Cloud TPU's name, or its grpc:// address
+replicas = 8  # Logical CPU devices, used when there is no accelerator
+preset = "auto"  # quick (a sample), full (all the data) or auto (full on an accelerator)
+seed = 0  # The same seed repeats a CPU run
+output_dir = "outputs"  # Results go in a subfolder named after the lesson
+model = None  # small_cnn, mlp or wide_cnn; None takes the preset's
+epochs = None  # None takes the model's recipe, here and below
+steps_per_epoch = None  # Optimizer updates in an epoch
+batch_size = None  # The global batch, shared among the replicas
+learning_rate = None  # The optimizer's step size
+steps_per_execution = None  # Steps in one call to the device
+checkpoint_dir = None  # A folder, on Drive or gs://, to save in and resume from; None starts anew
+
+# %%
+settings = nbhelpers.configure("11_checkpoints", globals())  # Checks the parameters.
+
+import contextlib
+import shutil
+from functools import partial
+
+import keras
+import tensorflow as tf
+
+strategy = nbhelpers.connect(device, tpu_name, replicas)
+
+# %%
+mnist = nbhelpers.load_data("mnist", settings.preset)
+plan = nbhelpers.plan_training(settings, mnist, strategy.num_replicas_in_sync, for_fit=False)
+print(mnist, plan, sep="\n")
+
+
+def new_model(strategy, name=plan.model, **options):
+    keras.utils.set_random_seed(seed)
+    with strategy.scope():
+        net = nbhelpers.build_model(name)
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        net.compile(plan.new_optimizer(), loss, jit_compile=False, **options)
+        net.optimizer.build(net.trainable_variables)  # Its state must exist to be restored.
+    return net
+
+
+# %% [markdown]
+"""
+## What a checkpoint must hold
+
+The weights are not enough. The **optimizer** has running averages of its own, and the **step**
+says where we were. `tf.train.Checkpoint` writes any variables to any folder that TensorFlow can
+reach, buckets included.
+"""
+
+
+# %%
+def state_of(net, step):
+    return tf.train.Checkpoint(
+        weights=[variable.value for variable in net.variables],
+        optimizer=[variable.value for variable in net.optimizer.variables],
+        step=step,
+    )
+
+
+saved, restored, step = new_model(strategy), new_model(strategy), tf.Variable(0)
+saved.set_weights([weight + 1 for weight in saved.get_weights()])  # As if it had trained.
+
+path = state_of(saved, tf.Variable(120)).write(str(settings.folder / "by_hand" / "state"))
+state_of(restored, step).read(path).assert_consumed()  # Fails if anything went unmatched.
+
+gap = nbhelpers.largest_difference(saved.get_weights(), restored.get_weights())
+print(f"Restored step {int(step)}; the weights differ by {gap}.")
+
+# %% [markdown]
+"""
+The fourth thing is the **place in the data**. A distributed iterator cannot be checkpointed, and
+need not be: if the order of the batches depends only on the seed, the step tells us where to go
+on.
+"""
+
+# %%
+batches_from = partial(
+    nbhelpers.training_batches, mnist.x_train, mnist.y_train, plan.batch_size, seed
+)
+print("Batch 100, by skipping to it: ", next(iter(batches_from(0).skip(100)))[1][:12].numpy())
+print("Batch 100, by starting there: ", next(iter(batches_from(100)))[1][:12].numpy())
+
+# %% [markdown]
+"""
+## A run that can always be restarted
+
+`nbhelpers.Checkpoints` is `state_of` with precautions. It marks a checkpoint complete only after
+the last byte, and deletes an old one only after that, so a kill or a full disk costs nothing that
+was already saved. It also records the settings that fix the data's order.
+
+The pattern has three lines: restore, train from that step, and save as you go. A first run and a
+resumed one are the same code. In Colab, mount Drive and point `checkpoint_dir` at it, because the
+runtime's own disk dies with it.
+"""
+
+# %% tags=["nbval-ignore-output"]
+folder = checkpoint_dir or settings.new_folder("checkpoints")
+must_match = {
+    "seed": seed,
+    "batch_size": plan.batch_size,
+    "learning_rate": plan.learning_rate,
+    "data": mnist.label,
+}
+net = new_model(strategy)
+
+checkpoints = nbhelpers.Checkpoints(folder, net, **must_match)
+start = checkpoints.restore()
+run = nbhelpers.train(
+    net,
+    batches_from,
+    plan.steps,
+    start_step=start,
+    steps_per_execution=plan.steps_per_execution,
+    report_every=plan.steps_per_epoch,
+    on_report=lambda run: checkpoints.save(run.step),
+)
+
+test = nbhelpers.score(nbhelpers.predict(net, mnist.x_test), mnist.y_test)
+print(f"Trained from step {start} to step {run.step}. Test {test}")
+
+# %% [markdown]
+"""
+A checkpoint holds one copy of each mirrored variable, so it does not care how many replicas wrote
+it. You can lose eight cores and resume on one.
+"""
+
+# %%
+one_cpu = nbhelpers.cpu_strategy(1)
+alone = new_model(one_cpu)
+resumed_at = nbhelpers.Checkpoints(folder, alone, **must_match).restore()
+replica_gap = nbhelpers.largest_difference(net.get_weights(), alone.get_weights())
+nbhelpers.train(alone, batches_from, resumed_at + 1, start_step=resumed_at)
+
+print(f"Saved on {plan.replicas} replica(s), restored on 1; the weights differ by {replica_gap}.")
+print("It went on to step", int(alone.optimizer.iterations.numpy()))
+
+# %% [markdown]
+"""
+## Kill it
+
+Here is the same pattern as a small job that can run in a process of its own. It stays on the CPU,
+since this notebook may be holding the accelerator.
+"""
+
+
+# %%
+def job(folder, seed):
+    from functools import partial
+
+    import keras
+
+    import nbhelpers
+
+    strategy, mnist = nbhelpers.cpu_strategy(1), nbhelpers.load_data("mnist", "quick")
+    keras.utils.set_random_seed(seed)
+    with strategy.scope():
+        net = nbhelpers.build_model("small_cnn")
+        net.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+
+    checkpoints = nbhelpers.Checkpoints(folder, net, seed=seed)
+    run = nbhelpers.train(
+        net,
+        partial(nbhelpers.training_batches, mnist.x_train, mnist.y_train, 64, seed),
+        steps=300,
+        start_step=checkpoints.restore(),
+        report_every=20,
+        on_report=lambda run: checkpoints.save(run.step),
+    )
+    return net, run
+
+
+# %% [markdown]
+"""
+We wait for the checkpoint of step 100 to *begin*, and kill the process outright, with no chance
+to tidy up. Then we run the job again on the same folder, and once more from scratch for
+comparison.
+"""
+
+# %% tags=["nbval-ignore-output"]
+scratch = settings.new_folder("killed").resolve()
+with nbhelpers.start_processes(job, scratch, arguments={"folder": "saved", "seed": seed}) as victim:
+    victim.wait(until=lambda: any(scratch.glob("saved/step-*[12]??")))
+    victim.kill()
+
+survivor, resumed = job(scratch / "saved", seed)
+undisturbed, whole = job(scratch / "undisturbed", seed)
+print("The second process began at step", min(resumed.losses, default=320) - 20)
+
+curves = {"uninterrupted": whole.losses, "resumed after the kill": resumed.losses}
+nbhelpers.plots.lines(curves, "The resumed run retraces the uninterrupted one", "step", "loss")
+
+# %%
+kill_gap = nbhelpers.largest_difference(survivor.get_weights(), undisturbed.get_weights())
+print("Every final weight agrees to 1e-5:", kill_gap < 1e-5)
+
+# %% [markdown]
+"""
+## When a checkpoint is bad
+
+Files also get damaged after they are written, by a sync that stops half way for instance. We cut
+the newest one short, in a copy. Then we offer the folder to the wrong model.
+"""
+
+# %%
+damaged = settings.folder / "damaged"
+shutil.copytree(scratch / "saved", damaged, dirs_exist_ok=True)
+newest = max(damaged.glob("step-*/state.data-*"))
+newest.write_bytes(newest.read_bytes()[:1000])
+
+fell_back_to = nbhelpers.Checkpoints(damaged, survivor).restore()
+print("Restored step", fell_back_to)
+
+# %% tags=["nbval-ignore-output"]
+try:
+    nbhelpers.Checkpoints(damaged, new_model(one_cpu, "mlp")).restore()
+except nbhelpers.CheckpointError as error:
+    print(error)
+
+# %% [markdown]
+"""
+## If you use `fit`
+
+Keras has a callback for this, `BackupAndRestore`. It saves the weights and the optimizer after
+each epoch, and a second `fit` picks up at the next one. It does not restore the place in the
+data, so the result is as good as an uninterrupted run's, but not identical.
+"""
+
+
+# %%
+def lose_the_runtime(epoch, logs):
+    if epoch == 2:
+        raise InterruptedError
+
+
+def fit_with_backup(*other_callbacks):
+    return new_model(one_cpu, "small_cnn").fit(
+        batches_from(0),
+        epochs=4,
+        steps_per_epoch=5,
+        shuffle=False,
+        callbacks=[keras.callbacks.BackupAndRestore(str(backup)), *other_callbacks],
+        verbose=0,
+    )
+
+
+backup = settings.new_folder("backup")
+with contextlib.suppress(InterruptedError):
+    fit_with_backup(keras.callbacks.LambdaCallback(on_epoch_begin=lose_the_runtime))
+epochs_after_restart = [epoch + 1 for epoch in fit_with_backup().epoch]
+print("Of 4 epochs, the second fit ran only:", epochs_after_restart)
+
+# %%
+results = nbhelpers.save_results(
+    settings,
+    plan,
+    mnist,
+    test,
+    steps=run.step,
+    start_step=start,
+    examples_per_second=run.examples_per_second,
+    resumed_weight_gap=kill_gap,
+    steps_after_kill=20 * len(resumed.losses),
+    one_replica_weight_gap=replica_gap,
+    fell_back_to=fell_back_to,
+    epochs_after_restart=epochs_after_restart,
+)
+
+# %% [markdown]
+"""
+## Takeaways
+
+- Save the weights, the optimizer and the step, and derive the place in the data.
+- Keep more than one checkpoint, somewhere that outlives the runtime.
+- Test recovery by killing the job, before a long run does it for you.
+
+Next: [12. More than one host](12_multi_worker.ipynb).
+"""

@@ -1,0 +1,121 @@
+import os
+import platform
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+from hypothesis import settings
+
+import nbhelpers
+from nbhelpers._devices import choose_device
+
+ROOT = Path(__file__).resolve().parents[1]
+PLATFORM_VARIABLES = ("COLAB_", "KAGGLE_", "ISTPUVM", "TFDS_", "NBHELPERS_", "PYTEST_")
+CLEAN_ENVIRONMENT = {k: v for k, v in os.environ.items() if not k.startswith(PLATFORM_VARIABLES)}
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+os.environ["MPLBACKEND"] = "agg"
+# Before any test makes a tensor: switches off cloud look-ups, and splits the CPU in eight.
+nbhelpers.setup()
+choose_device("cpu", "local", 8)
+
+
+def run(*command, env=None, cwd=None):
+    return subprocess.run(
+        [str(word) for word in command],
+        env=CLEAN_ENVIRONMENT | {k: str(v) for k, v in (env or {}).items()},
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+    )
+
+
+def cli(*arguments, **options):
+    return run(sys.executable, "-m", "nbhelpers", *arguments, **options)
+
+
+def write_pci(folder, *devices):
+    """A stand-in for /sys/bus/pci/devices, from (vendor, device) pairs."""
+    folder.mkdir(exist_ok=True)
+    for slot, (vendor, device) in enumerate(devices):
+        (folder / f"0000:00:0{slot}.0").mkdir()
+        (folder / f"0000:00:0{slot}.0" / "vendor").write_text(f"{vendor}\n")
+        (folder / f"0000:00:0{slot}.0" / "device").write_text(f"{device}\n")
+    return folder
+
+
+def tiny_model(replicas=1, optimizer=None, activation="relu", **options):
+    import keras
+
+    keras.utils.set_random_seed(0)
+    with nbhelpers.cpu_strategy(replicas).scope():
+        hidden = keras.layers.Dense(8, activation, kernel_regularizer=keras.regularizers.L2(0.01))
+        model = keras.Sequential([keras.Input((4,)), hidden, keras.layers.Dense(3)])
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        model.compile(optimizer() if optimizer else "adam", loss, jit_compile=False, **options)
+    return model
+
+
+def tiny_data(rows=64):
+    random = np.random.default_rng(0)
+    return random.normal(size=(rows, 4)).astype("float32"), random.integers(0, 3, rows, "int32")
+
+
+@pytest.fixture(autouse=True)
+def restore_environment():
+    with mock.patch.dict(os.environ):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def loopback_only(monkeypatch):
+    look_up = socket.getaddrinfo
+
+    def guarded(host, *arguments, **options):
+        assert host in ("localhost", "127.0.0.1", "::1"), f"A test tried to reach {host}."
+        return look_up(host, *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", guarded)
+
+
+@pytest.fixture
+def configure(tmp_path):
+    def configure(**given):
+        defaults = {"device": "cpu", "tpu_name": "local", "replicas": 8, "preset": "quick"}
+        return nbhelpers.configure("lesson", defaults | {"seed": 0, "output_dir": tmp_path} | given)
+
+    return configure
+
+
+@pytest.fixture(scope="session")
+def tfds_folder(tmp_path_factory):
+    """A real TFDS folder for mnist, written by TFDS's own builder from the bundled sample."""
+    import tensorflow_datasets as tfds
+
+    tfds.core.utils.gcs_utils._is_gcs_disabled = True
+    sample, folder = nbhelpers.load_data("mnist"), tmp_path_factory.mktemp("tfds")
+
+    def examples(images, labels):
+        return ((n, {"image": images[n], "label": labels[n]}) for n in range(len(labels)))
+
+    splits = {
+        "train": examples(sample.x_train[:600], sample.y_train[:600]),
+        "test": examples(sample.x_test[:100], sample.y_test[:100]),
+    }
+    builder = tfds.builder("mnist", data_dir=folder)
+    with mock.patch.object(type(builder), "_split_generators", lambda self, manager: splits):
+        builder.download_and_prepare()
+    return folder
+
+
+@pytest.fixture
+def compiles(tmp_path):
+    """For tests that need the TPU compiler: an empty cache, so that it really runs."""
+    if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
+        pytest.skip("The TPU compiler exists only for Linux on x86-64.")
+    os.environ["NBHELPERS_CACHE_DIR"] = str(tmp_path / "cache")

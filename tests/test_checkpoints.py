@@ -1,0 +1,190 @@
+import json
+import os
+import random
+import shutil
+import signal
+import sys
+import time
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+from conftest import run, tiny_data, tiny_model
+
+import nbhelpers
+from nbhelpers import CheckpointError, Checkpoints, largest_difference
+
+BATCHES = partial(nbhelpers.training_batches, *tiny_data(), 16, 0)
+FORMAT_1 = Path(__file__).with_name("fixtures") / "checkpoints-format-1"
+
+
+def train(folder, steps, replicas=1):
+    model = tiny_model(replicas)
+    checkpoints = Checkpoints(folder, model, seed=0)
+    save = lambda run: checkpoints.save(run.step)  # noqa: E731
+    nbhelpers.train(
+        model, BATCHES, steps, start_step=checkpoints.restore(), report_every=2, on_report=save
+    )
+    return model
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture
+def saved(tmp_path):
+    """Steps 4, 6 and 8 of `train`, as the first release of the format wrote them."""
+    return Path(shutil.copytree(FORMAT_1, tmp_path / "saved"))
+
+
+def test_a_released_checkpoint_continues_to_the_same_weights(saved, tmp_path):
+    assert Checkpoints(saved, tiny_model()).restore() == 8
+    resumed, whole = train(saved, 12), train(tmp_path / "whole", 12)
+    assert largest_difference(resumed.get_weights(), whole.get_weights()) < 1e-5
+    assert sorted(int(path.name[5:]) for path in saved.iterdir()) == [8, 10, 12]
+
+
+def test_saved_on_eight_replicas_and_resumed_on_one_in_any_file_system(tmp_path):
+    train("ram://run", 4, replicas=8)
+    assert Checkpoints("ram://run", tiny_model()).restore() == 4
+    resumed, whole = train("ram://run", 8), train(tmp_path, 8)
+    assert largest_difference(resumed.get_weights(), whole.get_weights()) < 1e-5
+
+
+def flip_a_byte(path):
+    data = bytearray(path.read_bytes())
+    data[20] ^= 1
+    path.write_bytes(data)
+
+
+DAMAGE = {
+    "deleted": Path.unlink,
+    "emptied": lambda path: path.write_bytes(b""),
+    "cut short": lambda path: path.write_bytes(path.read_bytes()[:50]),
+    "one bit": flip_a_byte,
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("file", ["manifest.json", "state.index", "state.data-*"])
+def test_a_damaged_checkpoint_falls_back_and_is_replaced(saved, file, damage, capsys):
+    DAMAGE[damage](max(saved.glob(f"*/{file}")))
+    checkpoints = Checkpoints(saved, tiny_model())
+    assert checkpoints.restore() == 6
+    assert "Skipping the checkpoint of step 8" in capsys.readouterr().out
+    checkpoints.save(8)
+    assert Checkpoints(saved, tiny_model()).restore() == 8
+
+
+@pytest.mark.parametrize(
+    ("model", "settings", "message"),
+    [
+        (partial(tiny_model, activation="tanh"), {}, "another model"),
+        (partial(tiny_model, optimizer=lambda: "sgd"), {}, "another optimizer"),
+        (tiny_model, {"seed": 1}, r"another seed \(0, not 1\)"),
+    ],
+)
+def test_another_run_is_refused_and_left_intact(saved, model, settings, message):
+    before, checkpoints = contents(saved), Checkpoints(saved, model(), **settings)
+    with pytest.raises(CheckpointError, match=message):
+        checkpoints.restore()
+    with pytest.raises(CheckpointError, match="already holds"):
+        checkpoints.save(100)
+    assert contents(saved) == before
+
+
+def test_when_all_are_corrupt_training_does_not_start_over(saved):
+    for path in saved.glob("*/state.data-*"):
+        flip_a_byte(path)
+    with pytest.raises(CheckpointError, match="No checkpoint"):
+        Checkpoints(saved, tiny_model()).restore()
+
+
+def test_a_newer_format_is_refused(saved):
+    manifest = max(saved.glob("*/manifest.json"))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 2}))
+    with pytest.raises(CheckpointError, match="newer nbhelpers"):
+        Checkpoints(saved, tiny_model()).restore()
+
+
+def test_a_full_disk_loses_nothing(saved):
+    code = f"""
+import resource
+from conftest import nbhelpers, tiny_model
+checkpoints = nbhelpers.Checkpoints({str(saved)!r}, tiny_model(), keep=1)
+checkpoints.restore()
+resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500))  # Writes now fail, as on a full disk.
+checkpoints.save(10)
+"""
+    before = contents(saved)
+    done = run(sys.executable, "-c", code, cwd=Path(__file__).parent)
+    assert "Could not save step 10" in done.stderr
+    assert contents(saved) == before
+
+
+def resumable_job(steps):
+    from functools import partial
+
+    import keras
+    import numpy as np
+
+    import nbhelpers
+
+    mnist = nbhelpers.load_data("mnist")
+    keras.utils.set_random_seed(0)
+    model = nbhelpers.build_model("mlp")
+    model.compile(
+        nbhelpers.FusedAdam(), keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    )
+    checkpoints = nbhelpers.Checkpoints("saved", model)
+    start = checkpoints.restore()
+    print(start)
+    batches = partial(nbhelpers.training_batches, mnist.x_train, mnist.y_train, 200, 0)
+    save = lambda run: checkpoints.save(run.step)  # noqa: E731
+    nbhelpers.train(model, batches, steps, start_step=start, report_every=5, on_report=save)
+    np.savez("final.npz", *model.get_weights())
+
+
+@pytest.mark.parametrize("kills", [3, pytest.param(20, marks=pytest.mark.slow)])
+def test_killed_at_random_moments_it_ends_with_the_same_weights(tmp_path, kills):
+    chance, killed, whole = random.Random(0), tmp_path / "killed", tmp_path / "whole"
+
+    def start(folder, steps):
+        folder.mkdir(exist_ok=True)
+        return nbhelpers.start_processes(resumable_job, folder, arguments={"steps": steps})
+
+    def newest(pattern):
+        found = (path.relative_to(killed).parts[1] for path in killed.glob(f"saved/{pattern}"))
+        return max((int(name[5:]) for name in found), default=0)
+
+    def progress(pattern, beyond):
+        try:
+            return newest(pattern) > beyond
+        except FileNotFoundError:  # An old checkpoint was deleted under us.
+            return False
+
+    mid_save = 0
+    for kill in range(kills):
+        complete = newest("*/manifest.json")
+        with start(killed, 10**6) as job:
+            job.wait(until=partial(progress, "*/manifest.json", complete), timeout=300)
+            time.sleep(chance.uniform(0, 0.3))
+            # Every other kill is aimed: freeze the job until it is caught inside a save.
+            while kill % 2 == 0:
+                job.children[0].send_signal(signal.SIGSTOP)
+                os.waitpid(job.children[0].pid, os.WUNTRACED)
+                if newest("step-*") > newest("*/manifest.json"):
+                    break
+                job.children[0].send_signal(signal.SIGCONT)
+                time.sleep(chance.uniform(0, 0.01))
+        assert int(job.output().split()[-1]) == complete
+        mid_save += newest("step-*") > newest("*/manifest.json")
+    assert mid_save >= kills / 2
+
+    steps = newest("step-*") + 12
+    for job in [start(folder, steps) for folder in (killed, whole)]:
+        job.wait()
+    weights = [list(np.load(folder / "final.npz").values()) for folder in (killed, whole)]
+    assert largest_difference(*weights) < 1e-5

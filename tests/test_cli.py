@@ -1,0 +1,118 @@
+import json
+import re
+import sys
+import urllib.parse
+
+import nbformat
+import papermill
+import pytest
+from conftest import ROOT, cli, run
+
+from nbhelpers import _MODULE_OF
+from nbhelpers.tools.cli import main
+from nbhelpers.tools.lessons import PACKAGE, all_lessons, declared_parameters, read_notebook, tagged
+
+
+def write_notebook(path, *sources):
+    parameters = 'output_dir = "outputs"\nepochs = None\ndata = None'
+    cells = [nbformat.v4.new_code_cell(parameters, metadata={"tags": ["parameters"]})]
+    cells += map(nbformat.v4.new_code_cell, sources)
+    nbformat.write(nbformat.v4.new_notebook(cells=cells), path)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("3 -p epoch 1", "Did you mean 'epochs'"),
+        ("03 -p epochs 0", "1 or more"),
+        ("03_keras_fit -p epochs many", "not 'many'"),
+        ("01 -p epochs 1", "No parameter is called 'epochs'"),
+        ("03_keras_fitt", "Did you mean '03_keras_fit'"),
+        ("15", "number from 1 to 14"),
+        (__file__, "not a Jupyter notebook"),
+    ],
+)
+def test_bad_usage_starts_no_kernel(tmp_path, capsys, arguments, message):
+    assert main(["run", *arguments.split(), "--out", str(tmp_path / "out")]) == 2
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_failure_is_named_and_kept_and_the_rest_run(tmp_path):
+    text = "2024 {x} \"<b>\" 'é' \\n"
+    broken = write_notebook(tmp_path / "a <i>.ipynb", "raise KeyError('<script>')")
+    dead = write_notebook(tmp_path / "dead.ipynb", "1", "import os; os._exit(1)")
+    fine = write_notebook(tmp_path / "mine {1}.ipynb", f"assert (epochs, data) == (2, {text!r})")
+    out = tmp_path / "out {put}"
+    done = cli("run", broken, dead, fine, "-p", "epochs", 2, "-p", "data", text, "--out", out)
+    assert done.returncode == 1
+    assert "FAILED in cell [3] (raise KeyError" in done.stdout
+    assert "FAILED in cell [4]" in done.stdout
+    assert re.search(r"mine \{1\} +ok", done.stdout)
+    assert "KeyError" in (out / "a <i>" / "a <i>.ipynb").read_text()
+    page = (out / "index.html").read_text()
+    assert "<script>" not in page and "<i>" not in page
+    links = re.findall(r'href="(.*?)"', page)
+    assert [(out / urllib.parse.unquote(link)).exists() for link in links] == [True] * 3
+
+
+def test_plain_papermill_refuses_a_bad_value(tmp_path):
+    command = [sys.executable, "-m", "papermill", all_lessons()[2], "out.ipynb", "-p", "epochs", 0]
+    done = run(*command, cwd=tmp_path)
+    assert done.returncode == 1
+    assert "epochs must be a whole number" in done.stderr
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("exported")
+    assert main(["export", str(folder)]) == 0
+    return folder
+
+
+def test_the_committed_exports_are_current_and_small(exported):
+    committed = ROOT / "notebooks" / "colab"
+    assert {path.name for path in committed.iterdir()} == {path.name for path in all_lessons()}
+    for path in exported.iterdir():
+        assert path.read_text() == (committed / path.name).read_text(), "Run `make notebooks`."
+        assert path.stat().st_size < 1_000_000
+
+
+@pytest.mark.parametrize("lesson", all_lessons(), ids=lambda path: path.stem)
+def test_an_export_carries_what_it_uses(exported, lesson, tmp_path):
+    notebook = read_notebook(exported / lesson.name)
+    helpers, *code = [cell.source for cell in notebook.cells if cell.cell_type == "code"]
+    (tmp_path / "cell.py").write_text(helpers)
+    done = run(sys.executable, "-S", tmp_path / "cell.py", env={"TMPDIR": tmp_path})
+    assert done.returncode == 0, done.stderr
+    [package] = tmp_path.glob("*/nbhelpers")
+    carried = {path.relative_to(package): path.read_text() for path in package.rglob("*.py")}
+    assert all(text == (PACKAGE / name).read_text() for name, text in carried.items())
+    used = {_MODULE_OF[name] for name in re.findall(r"nbhelpers\.(\w+)", "".join(code))}
+    used |= set(re.findall(r"from nbhelpers\.([\w.]+) import", "".join(carried.values())))
+    modules = {".".join(name.with_suffix("").parts).removesuffix(".__init__") for name in carried}
+    assert used <= modules
+
+    [parameters] = tagged(notebook, "parameters")
+    assert parameters.source.count("# @param") == len(declared_parameters(lesson))
+    assert list(papermill.inspect_notebook(str(exported / lesson.name))) == declared_parameters(
+        lesson
+    )
+
+
+def test_a_repository_export_installs_from_it(tmp_path):
+    assert main(["export", str(tmp_path), "--repo", "owner/name"]) == 0
+    text = json.dumps(read_notebook(tmp_path / "01_connect.ipynb"))
+    assert "git+https://github.com/owner/name" in text
+    assert "github/owner/name/blob/main/notebooks/colab/01_connect.ipynb" in text
+    assert "kaggle.com/kernels/welcome" in text
+    assert main(["export", str(tmp_path), "--repo", 'o/n"; import os']) == 2
+
+
+def test_export_never_overwrites_edits(tmp_path):
+    assert main(["export", str(tmp_path)]) == main(["export", str(tmp_path)]) == 0
+    mine = tmp_path / "14_your_own_model.ipynb"
+    mine.write_text(edited := mine.read_text().replace("Conv2D(16", "Conv2D(64"))
+    assert main(["export", str(tmp_path)]) == 2
+    assert mine.read_text() == edited

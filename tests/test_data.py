@@ -1,0 +1,109 @@
+import os
+import socket
+import sys
+
+import numpy as np
+import pytest
+from conftest import run
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import nbhelpers
+from nbhelpers import _data, _records
+
+
+@pytest.mark.parametrize("name", _data.SAMPLE_SIZES)
+def test_samples_have_every_class_and_no_leak(name):
+    data = nbhelpers.load_data(name)
+    assert (len(data.x_train), len(data.x_test)) == _data.SAMPLE_SIZES[name]
+    assert set(data.y_train) == set(data.y_test) == set(range(len(data.class_names)))
+    key = str if name == "imdb_reviews" else np.ndarray.tobytes
+    assert not set(map(key, data.x_train)) & set(map(key, data.x_test))
+
+
+def test_samples_stay_under_10_mb():
+    assert sum(file.stat().st_size for file in _data.SAMPLES.iterdir()) < 10_000_000
+
+
+@pytest.mark.parametrize(
+    ("name", "count"), [("fashion_cnn", 1_619_470), ("imdb_lstm", 1_300_641), ("mlp", 575_050)]
+)
+def test_reference_models_have_their_published_sizes(name, count):
+    assert nbhelpers.build_model(name).count_params() == count
+
+
+def test_full_reads_the_tfds_folder(tfds_folder):
+    os.environ["TFDS_DATA_DIR"] = str(tfds_folder)
+    full, sample = nbhelpers.load_data("mnist", "full"), nbhelpers.load_data("mnist")
+
+    def pairs(images, labels):
+        return sorted(zip(map(np.ndarray.tobytes, images), labels, strict=True))
+
+    assert pairs(full.x_train, full.y_train) == pairs(sample.x_train[:600], sample.y_train[:600])
+    assert (full.label, len(full.y_test)) == ("mnist (TFDS)", 100)
+
+
+def test_a_standalone_notebook_takes_a_named_slice(tfds_folder, monkeypatch):
+    os.environ.update(TFDS_DATA_DIR=str(tfds_folder), NBHELPERS_SAMPLE_SOURCE="tfds")
+    monkeypatch.setitem(_data.SAMPLE_SIZES, "mnist", (50, 10))
+    assert (
+        repr(nbhelpers.load_data("mnist")) == "mnist (TFDS sample): 50 training, 10 test examples"
+    )
+
+
+def test_missing_data_is_reported_when_the_network_is_silent(tmp_path):
+    code = (
+        "import nbhelpers, nbhelpers._data as data; data.REACH_SECONDS = 1;"
+        "nbhelpers.setup(); nbhelpers.load_data('mnist', 'full')"
+    )
+    with socket.create_server(("127.0.0.1", 0)) as silent:  # A proxy that never answers.
+        proxy = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        variables = {"https_proxy": proxy, "http_proxy": proxy, "no_proxy": ""}
+        done = run(sys.executable, "-c", code, env=variables | {"TFDS_DATA_DIR": tmp_path})
+    assert "DataError: mnist is not in" in done.stderr
+    assert "TFDS_DATA_DIR" in done.stderr
+
+
+def labels_of(batches, count):
+    return [labels.tolist() for _, labels in batches.take(count).as_numpy_iterator()]
+
+
+@settings(max_examples=15)
+@given(st.integers(1, 8), st.integers(8, 30), st.integers(0, 25), st.integers(0, 2**31 - 1))
+def test_starting_at_a_step_equals_skipping_to_it(batch, rows, start, seed):
+    x = np.arange(rows)
+    whole = labels_of(nbhelpers.training_batches(x, x, batch, seed), start + rows)
+    assert labels_of(nbhelpers.training_batches(x, x, batch, seed, start), rows) == whole[start:]
+    first_pass = np.ravel(whole[: rows // batch])
+    assert len(set(first_pass)) == len(first_pass)
+
+
+def test_each_pass_and_seed_has_its_own_order():
+    x = np.arange(50)
+    orders = [labels_of(nbhelpers.training_batches(x, x, 50, seed), 2) for seed in (0, 1)]
+    assert len({tuple(order) for passes in orders for order in passes}) == 4
+
+
+@settings(max_examples=25)
+@given(st.integers(1, 70), st.integers(1, 40))
+def test_evaluation_weights_give_the_exact_mean(rows, batch):
+    x = np.arange(rows)
+    batches = nbhelpers.evaluation_batches(x, x, batch)
+    _, labels, weights = map(np.concatenate, zip(*batches.as_numpy_iterator(), strict=True))
+    assert batches.element_spec[0].shape == [batch]
+    assert labels[weights > 0].tolist() == x.tolist()
+    assert np.mean(labels * weights) == pytest.approx(x.mean(), rel=1e-5)
+
+
+def test_shards_keep_order_and_resume_exactly(tmp_path, monkeypatch):
+    monkeypatch.setattr(_records, "SHARD_BYTES", 4 * 7)
+    examples = [(np.full((2, 2, 1), n, np.uint8), n) for n in range(30)]
+    shards = _records.write_shards(examples, tmp_path / "part", (2, 2, 1))
+    assert len(shards.files) == 5
+    assert [(x.max(), y) for x, y in shards.examples().as_numpy_iterator()] == [
+        (n, n) for n in range(30)
+    ]
+    whole = labels_of(shards.training_batches(10), 9)
+    assert sorted(np.ravel(whole[:3])) == list(range(30))
+    assert whole[:3] != whole[3:6]
+    assert labels_of(shards.training_batches(10, start_step=4), 5) == whole[4:]
