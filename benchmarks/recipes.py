@@ -1,5 +1,6 @@
 """The training recipes that `benchmarks.training` races. Each runs in a process of its own."""
 
+import sys
 import time
 from argparse import Namespace
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from nbhelpers._plan import largest_divisor
 
 def compete(recipe: str, replicas: int, options: Namespace, referee: Connection) -> None:
     """Train one epoch each time that the referee says so, and send back how long it took."""
+    sys.stdout = sys.stderr  # Standard output is for the table.
     backend = "jax" if recipe == "jax" else "tensorflow"
     nbhelpers.setup(backend)
     device = choose_device(options.device, options.tpu_name, replicas, backend)
@@ -37,13 +39,19 @@ def compete(recipe: str, replicas: int, options: Namespace, referee: Connection)
     def compiled(optimizer: Any, **settings: Any) -> Any:
         keras.utils.set_random_seed(options.seed)
         net = nbhelpers.build_model(options.model)
+        # At a constant rate, the order of the last few batches moves accuracy by half a point.
+        rate = keras.optimizers.schedules.CosineDecay(1e-3, options.epochs * steps_per_epoch)
         net.compile(
-            optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True), **settings
+            optimizer(rate),
+            keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+            **settings,
         )
         return net
 
     def fit(steps_per_execution: int) -> tuple[Any, Callable[..., Any]]:
-        net = compiled("adam", metrics=["accuracy"], steps_per_execution=steps_per_execution)
+        net = compiled(
+            keras.optimizers.Adam, metrics=["accuracy"], steps_per_execution=steps_per_execution
+        )
         # Keras has read the epoch's metrics, and so waited for the device, before it calls back.
         timing = keras.callbacks.LambdaCallback(on_epoch_begin=begin_epoch, on_epoch_end=end_epoch)
         settings = {"epochs": options.epochs, "steps_per_epoch": steps_per_epoch, "verbose": 0}
@@ -70,7 +78,7 @@ def compete(recipe: str, replicas: int, options: Namespace, referee: Connection)
             strategy = tf.distribute.get_strategy()  # On one CPU nobody would use a strategy.
         with strategy.scope():
             if recipe == "tuned":
-                net = compiled(nbhelpers.FusedAdam())
+                net = compiled(nbhelpers.FusedAdam)
             else:
                 net, run = fit(1 if recipe == "textbook" else fused_steps)
         if recipe != "tuned":

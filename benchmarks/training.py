@@ -79,7 +79,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="mlp", choices=["mlp", "small_cnn", "wide_cnn"])
     parser.add_argument("--batch-size", type=int, default=200)
-    parser.add_argument("--epochs", type=int, default=8, help="the first is not timed")
+    parser.add_argument("--epochs", type=int, default=5, help="the first is not timed")
     parser.add_argument("--steps-per-epoch", type=int, help="default: one pass over the data")
     parser.add_argument("--replicas", type=int, nargs="+", default=[1, 8], help="on a CPU")
     parser.add_argument("--device", default="auto", choices=["auto", "tpu", "gpu", "cpu"])

@@ -82,7 +82,7 @@ def load_data(name: str, preset: str = "quick") -> Data:
 
 
 def read_tfds(name: str, train_split: str, test_split: str) -> dict[str, np.ndarray]:
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for part, split in (("train", train_split), ("test", test_split)):
         dataset, _ = load_tfds(name, split)
         batches = list(dataset.batch(4096).as_numpy_iterator())
@@ -116,7 +116,9 @@ def load_tfds(name: str, split: str | None = None) -> tuple[Any, Any]:
             _check_reachable(next(iter(builder.url_infos or {}), None))
             print(f"Downloading {name} with TensorFlow Datasets.")
         with contextlib.redirect_stdout(io.StringIO()):
-            return tfds.load(name, split=split, data_dir=data_dir, as_supervised=True, with_info=True)
+            return tfds.load(
+                name, split=split, data_dir=data_dir, as_supervised=True, with_info=True
+            )
     except (OSError, tfds.download.DownloadError) as error:
         raise DataError(
             f"{name} is not in {builder.data_dir_root} and cannot be downloaded ({error}). Connect "

@@ -34,6 +34,7 @@ def training_batches(
     return (
         tf.data.Dataset.counter(first_pass)
         .flat_map(rows_of_pass)
+        .repeat()  # Already endless, but fit() keeps the batch static only if it can tell.
         .skip(into_pass)
         .map(lambda rows: (scale_pixels(tf.gather(inputs, rows)), tf.gather(labels, rows)))
         .prefetch(2)

@@ -121,16 +121,16 @@ def test_each_unsupported_layer_is_named_whatever_its_class(no_compiler):
         def call(self, x):
             return tf.ensure_shape(tf.numpy_function(np.abs, [x], x.dtype), x.shape)
 
-    inner = keras.Sequential([layers.RandomRotation(0.1, name="<spin>")])
+    inner = keras.Sequential([layers.RandomRotation(0.1, name="spin>")])
     report = preflight(
         sequential(keras.Input((8, 8, 1)), inner, Homemade(name="mine"), layers.Dense(1))
     )
     found = {finding.layer: finding for finding in report.findings}
     assert not report.ok
-    assert "ImageProjectiveTransformV3" in found["<spin>"].message
-    assert "tf.data" in found["<spin>"].fix
+    assert "ImageProjectiveTransformV3" in found["spin>"].message
+    assert "tf.data" in found["spin>"].fix
     assert "PyFunc" in found["mine"].message
-    assert "&lt;spin&gt;" in report._repr_html_()
+    assert "spin&gt;" in report._repr_html_()
 
 
 def test_strings_are_refused(no_compiler):

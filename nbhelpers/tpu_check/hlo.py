@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 _INSTRUCTION = re.compile(r"\s+(ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(?:, (.*))?$")
 _ARRAY = re.compile(r"\b([a-z]+\d*\w*)\[([\d,]*)\](?:\{([\d,]*):?([^}]*)\})?")
-_ALIASES = {"tuple", "get-tuple-element", "bitcast", "while", "copy-start", "slice-start", "call"}
+_ALIASES = {"tuple", "get-tuple-element", "bitcast", "while", "call"}
+_ALIASES |= {"copy-start", "copy-done", "slice-start", "slice-done"}  # Moves between memories.
 
 
 class Array(NamedTuple):

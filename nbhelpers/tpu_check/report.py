@@ -25,7 +25,8 @@ class Tensor:
 
     def __repr__(self) -> str:
         padding = self.padded_bytes / self.bytes
-        text = f"{self.dtype}{list(self.shape)} in {self.layer or 'no layer'}: "
+        where = f" in {self.layer}" if self.layer else ""
+        text = f"{self.dtype}{list(self.shape)}{where}: "
         return (
             text + size_text(self.padded_bytes) + f", {padding:.1f}x its data" * (padding >= 1.05)
         )

@@ -159,9 +159,10 @@ nbhelpers.plots.bars(speeds, "Feeding a simulated 2 ms step", "examples a second
 
 # %% [markdown]
 """
-The cache matters most here, because decoding was most of the work. That leaves little for
-parallelism to do, and on a machine with few cores its threads can cost more than they save. With
-data too large to cache, it is the other way round. Measure on the host that you will use.
+The cache and batching both remove work that was done for every example. Parallelism and prefetch
+only overlap what is left, so on a machine with few cores they may gain little or nothing. With
+data too large to cache, they matter most. No pipeline can beat the step itself, which caps this
+chart at 500 batches a second.
 
 ## The pipeline to keep
 

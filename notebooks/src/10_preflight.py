@@ -113,19 +113,29 @@ need no padding, and multiples of 8 need little.
 
 ## Does it fit?
 
-Training keeps each layer's output for the backward pass, so memory grows with the batch. Let us
-ask too much of `wide_cnn`. With `find_max_batch`, preflight then homes in on the limit in a few
-more compiles.
+Training keeps each layer's output for the backward pass, so memory grows with the batch. This
+model applies two wide layers at each of 1,024 positions, as part of a Transformer does. Let us
+ask too much of it. With `find_max_batch`, preflight then homes in on the limit in a few more
+compiles.
 """
 
 # %% tags=["nbval-ignore-output"]
-wide = compiled(nbhelpers.build_model("wide_cnn"))
-too_big = nbhelpers.preflight(wide, tpu="v5e-8", batch_size=8 * 16_384, find_max_batch=True)
+hungry = keras.Sequential(
+    [
+        keras.Input((1024, 128)),
+        layers.Dense(4096, "tanh", name="first"),
+        layers.Dense(4096, "tanh", name="second"),
+        layers.GlobalAveragePooling1D(name="pool"),
+        layers.Dense(10, name="logits"),
+    ]
+)
+too_big = nbhelpers.preflight(compiled(hungry), "v5e-8", batch_size=8192, find_max_batch=True)
 too_big
 
 # %% [markdown]
 """
-The largest tensors are activations, not weights: note the batch in their shapes. A batch that
+The largest tensor is an activation, not a weight, with a row for each position of each example. A
+batch that
 barely fits is rarely the one to train with, though. That is a question of speed.
 
 ## Is it efficient?
@@ -140,6 +150,7 @@ that gives an estimate.
 """
 
 # %% tags=["nbval-ignore-output"]
+wide = compiled(nbhelpers.build_model("wide_cnn"))
 reports = {
     chip: {size: nbhelpers.preflight(wide, chip, 8 * size) for size in (8, 64, 512)}
     for chip in ("v3-8", "v5e-8")
