@@ -50,6 +50,7 @@ RULES = {
     "label_feature": TEXT,
     "id_feature": optional(TEXT),
     "backbone_weights": TEXT,
+    "preflight_tpu": TEXT,
 }
 
 

@@ -157,7 +157,7 @@ nbhelpers.plots.bars(accuracies, "Test accuracy", "fraction correct", digits=3)
 # %% [markdown]
 """
 The large batch at the old rate learns more slowly per example, because it has had so few updates.
-Scaling the rate wins back much of that. In a long run the order can flip, since the small batch
+Scaling the rate wins back part of that. In a long run the order can flip, since the small batch
 starts to overfit first. Either way, the batch changed the result, and the device did not.
 
 ## Your own sentences, on the CPU
