@@ -104,8 +104,8 @@ def tfds_folder(tmp_path_factory):
         return ((n, {"image": images[n], "label": labels[n]}) for n in range(len(labels)))
 
     splits = {
-        "train": examples(sample.x_train[:600], sample.y_train[:600]),
-        "test": examples(sample.x_test[:100], sample.y_test[:100]),
+        "train": examples(sample.x_train, sample.y_train),
+        "test": examples(sample.x_test, sample.y_test),
     }
     builder = tfds.builder("mnist", data_dir=folder)
     with mock.patch.object(type(builder), "_split_generators", lambda self, manager: splits):

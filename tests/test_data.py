@@ -39,8 +39,8 @@ def test_full_reads_the_tfds_folder(tfds_folder):
     def pairs(images, labels):
         return sorted(zip(map(np.ndarray.tobytes, images), labels, strict=True))
 
-    assert pairs(full.x_train, full.y_train) == pairs(sample.x_train[:600], sample.y_train[:600])
-    assert (full.label, len(full.y_test)) == ("mnist (TFDS)", 100)
+    assert pairs(full.x_train, full.y_train) == pairs(sample.x_train, sample.y_train)
+    assert (full.label, len(full.y_test)) == ("mnist (TFDS)", 2000)
 
 
 def test_a_standalone_notebook_takes_a_named_slice(tfds_folder, monkeypatch):

@@ -172,7 +172,10 @@ def test_competition_tfrecords(tmp_path, load):
 
 def test_a_tfds_name(tfds_folder, load):
     os.environ["TFDS_DATA_DIR"] = str(tfds_folder)
-    assert repr(load("mnist")) == "mnist: 600 train, 100 test images of (28, 28, 3), in 10 classes"
+    assert (
+        repr(load("mnist"))
+        == "mnist: 12,000 train, 2,000 test images of (28, 28, 3), in 10 classes"
+    )
 
 
 def test_a_backbone_takes_its_weights_from_a_file(tmp_path):

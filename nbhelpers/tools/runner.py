@@ -122,7 +122,7 @@ def execute(notebook: Any, executed: Path, parameters: dict[str, Any]) -> None:
     with _own_kernel(), mock.patch.dict(os.environ, NBHELPERS_NOTEBOOK=executed.stem):
         papermill.execute_notebook(
             notebook,
-            executed,
+            str(executed).replace("{", "{{").replace("}", "}}"),  # papermill formats its paths.
             parameters,
             engine_name="nbhelpers",
             kernel_name="python3",
