@@ -142,5 +142,5 @@ def _own_kernel() -> Iterator[None]:
         spec.write_text(
             json.dumps({"argv": argv, "display_name": "Python 3", "language": "python"})
         )
-        with mock.patch.dict(os.environ, JUPYTER_PATH=folder):
+        with mock.patch.dict(os.environ, JUPYTER_PATH=folder, PYDEVD_DISABLE_FILE_VALIDATION="1"):
             yield
