@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import matplotlib
 import numpy as np
 import pytest
 from hypothesis import settings
@@ -19,7 +20,7 @@ CLEAN_ENVIRONMENT = {k: v for k, v in os.environ.items() if not k.startswith(PLA
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-os.environ["MPLBACKEND"] = "agg"
+matplotlib.use("agg")  # Not through the environment, which the lessons' kernels would inherit.
 # Before any test makes a tensor: switches off cloud look-ups, and splits the CPU in eight.
 nbhelpers.setup()
 choose_device("cpu", "local", 8)
