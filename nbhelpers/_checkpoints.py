@@ -67,7 +67,8 @@ class Checkpoints:
                 with files.GFile(f"{path}/{MANIFEST}", "rb") as file:
                     self._check_identity(json.loads(file.read()))
                 # Reading verifies each tensor's checksum, before any variable is touched.
-                reader = tf.train.load_checkpoint(f"{path}/state")
+                # (tf.train.load_checkpoint can mistake the prefix for a folder in an object store.)
+                reader = tf.compat.v1.train.NewCheckpointReader(f"{path}/state")
                 for key in reader.get_variable_to_shape_map():
                     reader.get_tensor(key)
             except (tf.errors.OpError, ValueError, LookupError, TypeError, RuntimeError) as error:
