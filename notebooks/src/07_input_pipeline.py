@@ -190,8 +190,9 @@ def host_dataset(context):
 
 # %% [markdown]
 """
-`nbhelpers.train` is lesson 5's loop for any compiled model. `FusedAdam` is Adam with each update done by one op: XLA arranges that
-on a TPU anyway, and on a CPU it was the largest gain that profiling found.
+`nbhelpers.train` is lesson 5's loop for any compiled model. `FusedAdam` is Adam with each update
+done by one op instead of a dozen. XLA arranges that on a TPU anyway, and without XLA it saves as
+many passes over the weights.
 """
 
 # %% tags=["nbval-ignore-output"]

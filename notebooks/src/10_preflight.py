@@ -135,8 +135,7 @@ too_big
 # %% [markdown]
 """
 The largest tensor is an activation, not a weight, with a row for each position of each example. A
-batch that
-barely fits is rarely the one to train with, though. That is a question of speed.
+batch that barely fits is rarely the one to train with, though. That is a question of speed.
 
 ## Is it efficient?
 
@@ -175,9 +174,10 @@ else:
 
 # %% [markdown]
 """
-The curves fall steeply and then level off, and the bend is the batch to aim for. Trust their
-shape more than their height: the estimate leaves out the exchange of gradients between cores, the
-input pipeline and the calls from Python.
+The curves fall steeply and then level off, and the bend is the batch to aim for. A chip whose
+matrix unit is fast for its memory can level off while still memory-bound, because the traffic in
+activations grows with the batch. Trust the curves' shape more than their height: the estimate
+leaves out the exchange of gradients between cores, the input pipeline and the calls from Python.
 
 For your own model, `nbhelpers preflight model.keras --tpu v5e-8 --batch-size 1024` does the same
 from a terminal. It exits with status 1 when the model would not run, so it can guard a CI job.

@@ -292,7 +292,7 @@ results = nbhelpers.save_results(
 - Get it right on the CPU with a few steps, pass preflight, and only then change the runtime.
 - On the TPU, raise `batch_size` towards 128 a core and the learning rate with it ([lesson
   9](09_imdb_lstm.ipynb)).
-- If steps are slower than preflight's estimate by far, look at the input first ([lesson
+- If steps are far slower than preflight's estimate, look at the input first ([lesson
   7](07_input_pipeline.ipynb)).
 
 That is the end of the course. `docs/runtimes.md` in the repository suggests where to go next.
