@@ -1,4 +1,4 @@
-"""The environment variables that TensorFlow, Keras and JAX read once, when they are imported."""
+"""What TensorFlow, Keras and JAX take from their process once, when they are imported."""
 
 import contextlib
 import importlib.util
@@ -23,6 +23,8 @@ def prepare(machine: Machine, backend: str) -> None:
     os.environ["KERAS_BACKEND"] = backend
     for name, value in (DEFAULTS if machine.chip else DEFAULTS | OFFLINE).items():
         os.environ.setdefault(name, value)
+    if not machine.chip:
+        _schedule_as_batch_work()
     if backend == "jax":
         if not machine.chip and not Path("/dev/nvidiactl").exists():
             os.environ.setdefault("JAX_PLATFORMS", "cpu")
@@ -40,6 +42,18 @@ def prepare(machine: Machine, backend: str) -> None:
             PJRT_DEVICE="TPU",
             TF_XLA_FLAGS=" ".join(flags if bridge in flags else [*flags, bridge]),
         )
+
+
+def _schedule_as_batch_work() -> None:
+    """Keep a thread that wakes from pushing aside the one that woke it. New threads inherit this.
+
+    Closing a tf.data iterator wakes its autotuning thread just before marking it cancelled. With
+    no core free, that thread runs first, sees nothing and sleeps again, for up to a minute, while
+    the close waits. A distributed iterator has one such thread a replica, which no option removes.
+    """
+    with contextlib.suppress(AttributeError, OSError):  # Not Linux, or a sandbox that refuses.
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def release_chip(variables: MutableMapping[str, str]) -> None:

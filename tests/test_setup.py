@@ -191,6 +191,19 @@ def test_import_and_set_up_leave_tensorflow_unloaded():
     assert run(sys.executable, "-c", code).stdout.endswith("set()\n")
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="Scheduling policies are Linux's.")
+@pytest.mark.parametrize(("before", "after"), [("OTHER", "BATCH"), ("IDLE", "IDLE")])
+def test_set_up_asks_for_batch_scheduling_unless_a_policy_was_chosen(before, after):
+    script = f"""
+import os, nbhelpers
+os.sched_setscheduler(0, os.SCHED_{before}, os.sched_param(0))
+nbhelpers.setup()
+assert os.sched_getscheduler(0) == os.SCHED_{after}
+"""
+    done = run(sys.executable, "-c", script)
+    assert done.returncode == 0, done.stderr
+
+
 def test_doctor_passes_this_machine():
     done = cli("doctor", "--json")
     report = json.loads(done.stdout)
