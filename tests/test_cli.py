@@ -51,6 +51,7 @@ def test_a_failure_is_named_and_kept_and_the_rest_run(tmp_path):
     assert "FAILED in cell [4]" in done.stdout
     assert re.search(r"mine \{1\} +ok", done.stdout)
     assert "KeyError" in (out / "a <i>" / "a <i>.ipynb").read_text()
+    assert "import os" not in str(read_notebook(out / "dead" / "dead.ipynb").metadata)
     page = (out / "index.html").read_text()
     assert "<script>" not in page and "<i>" not in page
     links = re.findall(r'href="(.*?)"', page)

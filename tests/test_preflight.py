@@ -90,7 +90,8 @@ def test_out_of_memory_at_the_limit_that_the_compiler_has(compiles, monkeypatch,
     monkeypatch.setattr(compiler, "compile_for", lambda *a: answers.append(real(*a)) or answers[-1])
     stack = [layers.Dense(1024, "tanh", name=f"wide{n}") for n in range(12)]
     model = sequential(keras.Input((8,)), *stack, layers.Dense(1))
-    report = preflight(model, tpu, 2**20 * TARGETS[tpu].replicas)
+    per_core = 2**20 if TARGETS[tpu].hbm_gib < 16 else 2**21
+    report = preflight(model, tpu, per_core * TARGETS[tpu].replicas)
     assert not report.ok
     assert report.hbm_bytes > report.hbm_limit_bytes
     assert report.findings[0].layer.startswith("wide")

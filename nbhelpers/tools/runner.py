@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import nbformat
 import papermill
 from papermill.engines import NBClientEngine, papermill_engines
 
@@ -119,10 +120,13 @@ def _run_one(path: Path, parameters: dict[str, Any], folder: Path) -> report.Out
 def execute(notebook: Any, executed: Path, parameters: dict[str, Any]) -> None:
     """Execute a notebook with this interpreter, saving it to `executed` as it goes."""
     logging.getLogger("papermill").setLevel(logging.CRITICAL)  # Failures are raised, not logged.
+    # Given the object instead of a file, papermill would copy it whole into the result's metadata.
+    nbformat.write(notebook, executed)
+    path = str(executed).replace("{", "{{").replace("}", "}}")  # papermill formats its paths.
     with _own_kernel(), mock.patch.dict(os.environ, NBHELPERS_NOTEBOOK=executed.stem):
         papermill.execute_notebook(
-            notebook,
-            str(executed).replace("{", "{{").replace("}", "}}"),  # papermill formats its paths.
+            path,
+            path,
             parameters,
             engine_name="nbhelpers",
             kernel_name="python3",
