@@ -107,7 +107,9 @@ def _run_one(path: Path, parameters: dict[str, Any], folder: Path) -> report.Out
         )
         outcome.status = 2 if error.ename == "ParameterError" else 1
     except RuntimeError as error:  # The kernel died, or never started.
-        started = [cell for cell in read_notebook(executed).cells if cell.get("execution_count")]
+        # By papermill's record: the kernel may have died before it announced the cell's number.
+        code = [cell for cell in read_notebook(executed).cells if cell.cell_type == "code"]
+        started = [cell for cell in code if cell.metadata.get("papermill", {}).get("start_time")]
         outcome.error = f"FAILED in cell [{len(started)}]: {error}. Memory may have run out."
         outcome.status = 1
     outcome.seconds = time.perf_counter() - began
