@@ -122,7 +122,8 @@ def worker(plan, preset, seed, die_at=None):
     )
     if is_chief:
         np.savez("final.npz", *net.get_weights())
-        Path("run.json").write_text(json.dumps([start, run.step, run.examples_per_second]))
+        if run.step > start or not Path("run.json").exists():  # A finished job keeps its record.
+            Path("run.json").write_text(json.dumps([start, run.step, run.examples_per_second]))
 
 
 # %% [markdown]
