@@ -134,8 +134,8 @@ for size in (7, 1):
 
 # %% [markdown]
 """
-The answers are the same, but the cost is not. A small batch answers sooner, and a large one costs
-less for each image.
+The answers are the same, but the cost is not. A small batch usually answers sooner, and a large
+one costs less for each image.
 """
 
 # %%
@@ -148,6 +148,10 @@ nbhelpers.plots.lines(series, "Latency on this CPU", "batch size", "milliseconds
 
 # %% [markdown]
 """
+Measure at the sizes that you will serve, because kernels have blind spots. On some processors the
+oneDNN kernels that set-up switches on are fast for batches but slow for a single image. If your
+first point stands out, start the server with `TF_ENABLE_ONEDNN_OPTS=0` and measure again.
+
 ## Export
 
 | Format | Holds | Loaded by |

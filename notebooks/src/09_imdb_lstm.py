@@ -97,8 +97,8 @@ eighth of the updates, so it is a different experiment, and a comparison of accu
 two says nothing about the hardware.
 
 The usual remedy is to scale the learning rate by the same factor, and to **warm up** to it,
-because large steps from random weights can wreck a model. We try all three on one device, with
-the same number of examples.
+because large steps from random weights can wreck a model. We try all three on the same hardware,
+with the same number of examples.
 """
 
 # %%
@@ -178,7 +178,7 @@ print(sorted(path.name for path in saved.iterdir()))
 # %% [markdown]
 """
 Edit the sentences, add as many as you like, and run the cell again. The model has only read whole
-reviews, so it is less sure of a single line.
+reviews, so it can misjudge a single line, above all one that turns on a "not".
 """
 
 # %% tags=["nbval-ignore-output"]

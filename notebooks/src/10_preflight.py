@@ -6,7 +6,7 @@ Will your model compile for a TPU? Will it fit, and at what batch size does it u
 
 The TPU compiler is an ordinary program that runs on a CPU, and it can answer all three. You will
 use it to mend a model that fails, find the largest batch that fits, and see where memory and time
-go. It takes about two minutes on a CPU the first time, and seconds once its answers are cached.
+go. It takes a few minutes on a CPU the first time, and seconds once its answers are cached.
 
 Everything here is **compiled, not run**. Memory is the compiler's own figure, and times are
 estimates. The compiler exists for Linux on x86-64; elsewhere you get only the op and input

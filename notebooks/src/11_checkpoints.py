@@ -47,12 +47,12 @@ plan = nbhelpers.plan_training(settings, mnist, strategy.num_replicas_in_sync, f
 print(mnist, plan, sep="\n")
 
 
-def new_model(strategy, name=plan.model, **options):
+def new_model(strategy, name=plan.model):
     keras.utils.set_random_seed(seed)
     with strategy.scope():
         net = nbhelpers.build_model(name)
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-        net.compile(plan.new_optimizer(), loss, jit_compile=False, **options)
+        net.compile(plan.new_optimizer(), loss, jit_compile=False)
         net.optimizer.build(net.trainable_variables)  # Its state must exist to be restored.
     return net
 

@@ -6,7 +6,7 @@ So far one Python process has driven every core. What changes when the cores are
 machines, and one of the machines dies?
 
 You will train on two real processes that talk over this machine's loopback network, lose one,
-restart, and check the result against a single process. It takes under a minute. The workers
+restart, and check the result against a single process. It takes about a minute. The workers
 always use the CPU, whatever this runtime has.
 """
 

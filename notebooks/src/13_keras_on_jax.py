@@ -7,7 +7,7 @@ much of lesson 3 still works there?
 
 Nearly all of it, because Keras 3 runs on either **backend**. You will train the same model with
 the same `fit` on JAX, deal with a batch that does not divide, and load the weights back under
-TensorFlow. The `quick` preset takes under a minute on a CPU.
+TensorFlow. The `quick` preset takes about a minute on a CPU.
 
 A process has one backend, chosen before Keras is imported, so start this lesson in a fresh
 kernel.
