@@ -144,7 +144,8 @@ def _own_kernel() -> Iterator[None]:
         spec = Path(folder, "kernels", "python3", "kernel.json")
         spec.parent.mkdir(parents=True)
         argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
-        argv.append("--IPKernelApp.log_level=ERROR")
+        # Shutting down interrupts the kernel, which may log that as an error.
+        argv.append("--IPKernelApp.log_level=CRITICAL")
         spec.write_text(
             json.dumps({"argv": argv, "display_name": "Python 3", "language": "python"})
         )
