@@ -2,8 +2,6 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
-NO_COMPILER := THE TPU COMPILER IS NOT INSTALLED. Preflight cannot compile, and the tests that \
-	need it will be skipped. To try again, run: make compiler
 
 .PHONY: course basics lab site test test-lessons test-all lint compat bench notebooks compiler lock
 
@@ -31,7 +29,7 @@ test-lessons: $(READY)  ## The other lessons, two of them on JAX too, an export,
 	KERAS_BACKEND=tensorflow $(PYTEST) -m "later_lesson and not slow" $(ARGS)
 	KERAS_BACKEND=jax $(PYTEST) -m "later_lesson and not slow" $(ARGS)
 
-test-all: $(READY) compiler  ## All of those, and the slow checks. It fails without the compiler
+test-all: $(READY)  ## All of those, and the slow checks
 	KERAS_BACKEND=tensorflow $(PYTEST) -m "" $(ARGS)
 	KERAS_BACKEND=jax $(PYTEST) -m "" $(ARGS)
 
@@ -51,7 +49,7 @@ notebooks: $(READY)  ## Redraw the diagrams, and rebuild the notebooks from note
 	$(BIN)/python scripts/draw_diagrams.py
 	$(BIN)/python scripts/build_notebooks.py $(ARGS)
 
-compiler:  ## Install the TPU compiler. It is apart because not every package index offers it
+compiler: $(READY)  ## Install the TPU compiler, which gives preflight a second opinion
 	$(BIN)/python -m pip install --quiet --no-deps -r requirements-compiler.txt
 
 lock:  ## Needs uv
@@ -59,7 +57,7 @@ lock:  ## Needs uv
 		--extra dev --extra finetune --extra lab --extra site \
 		--custom-compile-command "make lock" --output-file requirements.txt pyproject.toml
 
-$(READY): requirements.txt requirements-compiler.txt pyproject.toml
+$(READY): requirements.txt pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(0 if (3, 11) <= sys.version_info[:2] <= (3, 13) else \
 		"This needs Python 3.11 to 3.13. Name one, as in: make course PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
@@ -67,5 +65,4 @@ $(READY): requirements.txt requirements-compiler.txt pyproject.toml
 	$(BIN)/python -m pip install --quiet --no-deps -e .
 	@# KerasHub needs an older Keras. Only lesson 17's set-up looks in this folder.
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/keras-for-hub keras==3.15.1
-	@$(MAKE) --no-print-directory compiler || echo "$(NO_COMPILER)"
 	touch $@
