@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 import nbhelpers
-from nbhelpers.tpu_check.report import size_text
+from tpu_check.report import size_text
 
 
 def transformer(depth: int, width: int, heads: int, hidden: int, words: int, lora: int = 0) -> Any:

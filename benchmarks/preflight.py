@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import Any
 
 import nbhelpers
-from nbhelpers.tpu_check.report import size_text
-from nbhelpers.tpu_check.targets import TARGETS
+from tpu_check.report import size_text
+from tpu_check.targets import TARGETS
 
 REFERENCE_MODELS = ("small_cnn", "mlp", "wide_cnn", "fashion_cnn", "imdb_lstm")
 PER_CORE = 128

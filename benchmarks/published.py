@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import nbhelpers
-from nbhelpers.tpu_check.targets import GIB, TARGETS
+from tpu_check.targets import GIB, TARGETS
 
 
 class Run(NamedTuple):

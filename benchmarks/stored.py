@@ -18,8 +18,8 @@ import jupytext
 import nbhelpers
 from nbhelpers.runtime.machine import installed_versions
 from nbhelpers.tools.lessons import tagged
-from nbhelpers.tpu_check.compiler import PINS
-from nbhelpers.tpu_check.stored import FOLDER
+from tpu_check.compiling.compiler import PINS
+from tpu_check.stored import FOLDER
 
 TWINS = Path(__file__).resolve().parents[1] / "notebooks" / "src"
 

@@ -29,8 +29,6 @@ if TYPE_CHECKING:  # For editors and type checkers. A test keeps this equal to t
     from nbhelpers.runtime.network import check_preset as check_preset
     from nbhelpers.runtime.processes import start_processes as start_processes
     from nbhelpers.runtime.setup import setup as setup
-    from nbhelpers.tpu_check.check import preflight as preflight
-    from nbhelpers.tpu_check.stored import stored_preflights as stored_preflights
     from nbhelpers.training.checkpoints import Checkpoints as Checkpoints
     from nbhelpers.training.loop import train as train
     from nbhelpers.training.models import build_backbone as build_backbone
@@ -40,6 +38,8 @@ if TYPE_CHECKING:  # For editors and type checkers. A test keeps this equal to t
     from nbhelpers.training.prediction import predict as predict
     from nbhelpers.training.scoring import largest_difference as largest_difference
     from nbhelpers.training.scoring import score as score
+    from tpu_check.check import preflight as preflight
+    from tpu_check.stored import stored_preflights as stored_preflights
 
 __version__ = "0.1.0"
 
@@ -84,7 +84,8 @@ __all__ = list(_MODULE_OF)
 def __getattr__(name: str) -> Any:
     if name not in _MODULE_OF:
         raise AttributeError(f"module 'nbhelpers' has no attribute {name!r}")
-    module = importlib.import_module(f"nbhelpers.{_MODULE_OF[name]}")
+    package = "" if _MODULE_OF[name].startswith("tpu_check") else "nbhelpers."
+    module = importlib.import_module(package + _MODULE_OF[name])
     return module if name == _MODULE_OF[name] else getattr(module, name)
 
 

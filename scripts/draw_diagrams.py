@@ -10,7 +10,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.patches import FancyBboxPatch, Rectangle
 
-from nbhelpers.tpu_check.targets import CHIPS
+from tpu_check.targets import CHIPS
 
 FOLDER = Path(__file__).resolve().parents[1] / "notebooks" / "diagrams"
 BLUE, ORANGE, GREEN, GREY, INK = "#cfe0f5", "#fbe0bb", "#cdebdc", "#eef0f3", "#26303a"

@@ -17,9 +17,9 @@ from keras import layers
 import nbhelpers
 from nbhelpers import ParameterError, preflight
 from nbhelpers.runtime.machine import Machine
-from nbhelpers.tpu_check import compiler, hlo
-from nbhelpers.tpu_check.search import MOST_PROBES, largest_batch
-from nbhelpers.tpu_check.targets import CHIPS, TARGETS
+from tpu_check.compiling import compiler, hlo
+from tpu_check.search import MOST_PROBES, largest_batch
+from tpu_check.targets import CHIPS, TARGETS
 
 
 def sequential(*stack, loss="mse"):

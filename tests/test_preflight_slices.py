@@ -16,9 +16,9 @@ from test_preflight_verdicts import asked  # noqa: F401
 
 import nbhelpers
 from nbhelpers import ParameterError, preflight
-from nbhelpers.tpu_check import compiler, hlo
-from nbhelpers.tpu_check.estimate import collective_seconds
-from nbhelpers.tpu_check.targets import GIB, TARGETS, find_target
+from tpu_check.compiling import compiler, hlo
+from tpu_check.estimate import collective_seconds
+from tpu_check.targets import GIB, TARGETS, find_target
 
 # ruff: noqa: F811 (The fixture `asked` is imported.)
 on_jax = pytest.mark.jax

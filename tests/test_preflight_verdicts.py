@@ -18,8 +18,8 @@ from test_preflight import sequential
 
 import nbhelpers
 from nbhelpers import ParameterError, preflight
-from nbhelpers.tpu_check import compiler, hlo
-from nbhelpers.tpu_check.targets import CHIPS
+from tpu_check.compiling import compiler, hlo
+from tpu_check.targets import CHIPS
 
 both_backends = pytest.mark.both_backends
 X, Y = tiny_data()
@@ -168,7 +168,7 @@ def test_a_callback_is_a_limit_of_preflight(asked):
 
 
 def test_a_tensorflow_without_xla_for_the_cpu_blames_no_model(asked, monkeypatch):
-    from nbhelpers.tpu_check import lowering_tensorflow
+    from tpu_check import lowering_tensorflow
 
     def no_xla(*_):
         raise ValueError("No registered compiler for platform Host")
@@ -255,7 +255,7 @@ def test_the_command_follows_the_backend_and_takes_custom_layers(compiles, tmp_p
 def test_a_long_compile_shows_its_time_on_one_line_and_can_be_interrupted():
     code = """
 import subprocess, sys
-from nbhelpers.tpu_check.compiler import _wait
+from tpu_check.compiling.compiler import _wait
 child = subprocess.Popen(["sleep", "99"])
 sys.stdout.isatty = lambda: True
 print(child.pid)

@@ -11,7 +11,7 @@ from conftest import ROOT, cli, run
 import nbhelpers
 from nbhelpers.runtime.diagnosis import KERAS_HUB_PINS
 from nbhelpers.tools.lessons import find_notebook, read_notebook
-from nbhelpers.tpu_check.compiler import REQUIREMENTS
+from tpu_check.compiling.compiler import REQUIREMENTS
 
 
 def test_the_pins_agree():

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from nbhelpers.exercises.marking import Answer, Trial, Trials
-from nbhelpers.tpu_check.check import preflight
+from tpu_check.check import preflight
 
 
 def read_digit(answer: Answer) -> Trials:

@@ -152,7 +152,9 @@ def _helper_archive() -> str:
     """The package's source as base64 text. Without dates, the same source gives the same text."""
     packed = io.BytesIO()
     with zipfile.ZipFile(packed, "w") as archive:
-        for file in sorted([*PACKAGE.rglob("*.py"), *PACKAGE.rglob("*.json")]):
+        packages = (PACKAGE, PACKAGE.with_name("tpu_check"))
+        files = (file for package in packages for file in package.rglob("*"))
+        for file in sorted(file for file in files if file.suffix in (".py", ".json")):
             entry = zipfile.ZipInfo(file.relative_to(PACKAGE.parent).as_posix())
             archive.writestr(entry, file.read_text(encoding="utf-8"), zipfile.ZIP_DEFLATED)
     return base64.b64encode(packed.getvalue()).decode()

@@ -13,8 +13,8 @@ from nbhelpers._errors import ParameterError
 from nbhelpers.runtime import environment
 from nbhelpers.runtime.diagnosis import choose_backend
 from nbhelpers.runtime.machine import inspect_machine
-from nbhelpers.tpu_check.report import Report
-from nbhelpers.tpu_check.targets import find_target
+from tpu_check.report import Report
+from tpu_check.targets import find_target
 
 
 def preflight_file(
@@ -37,7 +37,7 @@ def preflight_file(
     with environment.without_import_banner():
         import keras
 
-    from nbhelpers.tpu_check.check import preflight
+    from tpu_check.check import preflight
 
     importlib.import_module("nbhelpers.training.optimizer")  # Registers FusedAdam with Keras.
     defined = {name: value for file in imports for name, value in _run(file).items()}

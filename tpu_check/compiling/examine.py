@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from nbhelpers.tpu_check import compiler, hlo
-from nbhelpers.tpu_check.estimate import add_estimate
-from nbhelpers.tpu_check.lowered import Lowered
-from nbhelpers.tpu_check.remedies import Footprint, explain_out_of_memory
-from nbhelpers.tpu_check.report import Finding, Report, Tensor
-from nbhelpers.tpu_check.targets import Target
+from tpu_check.compiling import compiler, hlo
+from tpu_check.estimate import add_estimate
+from tpu_check.lowered import Lowered
+from tpu_check.remedies import Footprint, explain_out_of_memory
+from tpu_check.report import Finding, Report, Tensor
+from tpu_check.targets import Target
 
 
 def examine(

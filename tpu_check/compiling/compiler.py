@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from nbhelpers.runtime.machine import inspect_machine
-from nbhelpers.tpu_check.report import Finding
-from nbhelpers.tpu_check.targets import Target
+from tpu_check.report import Finding
+from tpu_check.targets import Target
 
 PINS = {"jax": "0.10.2", "libtpu": "0.0.42.1"}  # Other pairs crash, or have other interfaces.
 REQUIREMENTS = [f"{name}=={version}" for name, version in PINS.items()]

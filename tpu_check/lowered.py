@@ -10,7 +10,7 @@ from unittest import mock
 import keras
 
 from nbhelpers._errors import ParameterError
-from nbhelpers.tpu_check.report import Finding
+from tpu_check.report import Finding
 
 LAYER_MARK = re.compile(r"layer__(\d+)__")
 THE_LOSS = "the loss"

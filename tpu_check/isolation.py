@@ -11,7 +11,7 @@ from unittest import mock
 
 import keras
 
-from nbhelpers.tpu_check.lowered import mismatch
+from tpu_check.lowered import mismatch
 
 
 def given_metrics(model: Any) -> list[Any]:

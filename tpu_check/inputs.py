@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from nbhelpers._errors import ParameterError
-from nbhelpers.tpu_check.report import Finding
+from tpu_check.report import Finding
 
 ASK_FOR_DATA = "Pass data=, a batched dataset or arrays, to nbhelpers.preflight in Python."
 USUAL_TYPES = {"float32", "bfloat16", "int32", "int64", "int8", "uint8", "uint32", "bool"}

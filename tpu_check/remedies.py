@@ -3,8 +3,8 @@
 import math
 from typing import Any, NamedTuple
 
-from nbhelpers.tpu_check.report import Finding, Remedy, Report, size_text
-from nbhelpers.tpu_check.targets import Target
+from tpu_check.report import Finding, Remedy, Report, size_text
+from tpu_check.targets import Target
 
 WORTH_LISTING = 0.02  # Of the memory that the step needs.
 

@@ -12,10 +12,10 @@ import tensorflow as tf
 from tensorflow.python.framework import kernels
 
 from nbhelpers._errors import ParameterError
-from nbhelpers.tpu_check.isolation import build_by_calling, given_metrics, with_spares
-from nbhelpers.tpu_check.layouts import Layout
-from nbhelpers.tpu_check.lowered import LAYER_MARK, THE_LOSS, Lowered, mismatch
-from nbhelpers.tpu_check.report import Finding
+from tpu_check.isolation import build_by_calling, given_metrics, with_spares
+from tpu_check.layouts import Layout
+from tpu_check.lowered import LAYER_MARK, THE_LOSS, Lowered, mismatch
+from tpu_check.report import Finding
 
 WHOLE_SLICE = False
 NO_XLA = Finding(

@@ -14,13 +14,13 @@ import keras
 from nbhelpers import backends
 from nbhelpers._checks import COUNT, RATE, nearest_batches, optional, require
 from nbhelpers._errors import ParameterError, SetupError
-from nbhelpers.tpu_check import inputs, layouts
-from nbhelpers.tpu_check.examine import examine
-from nbhelpers.tpu_check.layouts import Layout
-from nbhelpers.tpu_check.remedies import Footprint
-from nbhelpers.tpu_check.report import Finding, Report
-from nbhelpers.tpu_check.search import largest_batch
-from nbhelpers.tpu_check.targets import Target, find_target
+from tpu_check import inputs, layouts
+from tpu_check.compiling.examine import examine
+from tpu_check.layouts import Layout
+from tpu_check.remedies import Footprint
+from tpu_check.report import Finding, Report
+from tpu_check.search import largest_batch
+from tpu_check.targets import Target, find_target
 
 DEFAULT_BATCH = 1024
 NOT_BUILT = Finding(
@@ -152,7 +152,7 @@ def _check_step(
 def _lowering() -> Any:
     if (backend := backends.name()) not in ("tensorflow", "jax"):
         raise SetupError(f"Preflight works on tensorflow and jax, and Keras is set to {backend}.")
-    return importlib.import_module(f"nbhelpers.tpu_check.lowering_{backend}")
+    return importlib.import_module(f"tpu_check.lowering_{backend}")
 
 
 def _builds_a_model(function: Callable[..., Any], data: Any) -> bool:

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from nbhelpers._checks import one_of, require
-from nbhelpers.tpu_check.report import Report
+from tpu_check.report import Report
 
 FOLDER = Path(__file__).with_name("reports")
 

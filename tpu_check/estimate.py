@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from nbhelpers.tpu_check.hlo import Analysis, Collective
-from nbhelpers.tpu_check.report import Report
-from nbhelpers.tpu_check.targets import Target
+from tpu_check.compiling.hlo import Analysis, Collective
+from tpu_check.report import Report
+from tpu_check.targets import Target
 
 HOP_SECONDS = 1e-6  # From one chip to its neighbour, however little is sent.
 

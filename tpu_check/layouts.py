@@ -8,7 +8,7 @@ from typing import Any
 import keras
 
 from nbhelpers._errors import ParameterError
-from nbhelpers.tpu_check.report import Finding, size_text
+from tpu_check.report import Finding, size_text
 
 AXES = ("batch", "model")
 LARGE_BYTES = 64 * 2**20  # A weight that is worth a warning if every replica holds all of it.

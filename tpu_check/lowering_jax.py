@@ -12,11 +12,12 @@ import keras
 import numpy as np
 
 from nbhelpers._errors import ParameterError
-from nbhelpers.tpu_check import compiler, layouts
-from nbhelpers.tpu_check.isolation import build_by_calling, with_spares
-from nbhelpers.tpu_check.layouts import Layout
-from nbhelpers.tpu_check.lowered import THE_LOSS, Lowered, mismatch, plain_text
-from nbhelpers.tpu_check.report import Finding
+from tpu_check import layouts
+from tpu_check.compiling import compiler
+from tpu_check.isolation import build_by_calling, with_spares
+from tpu_check.layouts import Layout
+from tpu_check.lowered import THE_LOSS, Lowered, mismatch, plain_text
+from tpu_check.report import Finding
 
 WHOLE_SLICE = True
 SMALL_SIZE = 16  # Numbers in a variable, such as a seed, whose value may matter.

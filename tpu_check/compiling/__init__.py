@@ -1,0 +1,1 @@
+"""The second opinion: the real TPU compiler, where it is installed."""
