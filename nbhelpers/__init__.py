@@ -15,6 +15,8 @@ if TYPE_CHECKING:  # For editors and type checkers. A test keeps this equal to t
     from nbhelpers._errors import ProcessError as ProcessError
     from nbhelpers._errors import SetupError as SetupError
     from nbhelpers._errors import UnavailableError as UnavailableError
+    from nbhelpers._preflight import preflight as preflight
+    from nbhelpers._preflight import stored_preflights as stored_preflights
     from nbhelpers.backends.devices import connect as connect
     from nbhelpers.backends.devices import cpu_strategy as cpu_strategy
     from nbhelpers.data.batches import evaluation_batches as evaluation_batches
@@ -38,10 +40,8 @@ if TYPE_CHECKING:  # For editors and type checkers. A test keeps this equal to t
     from nbhelpers.training.prediction import predict as predict
     from nbhelpers.training.scoring import largest_difference as largest_difference
     from nbhelpers.training.scoring import score as score
-    from tpu_check.check import preflight as preflight
-    from tpu_check.stored import stored_preflights as stored_preflights
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 _MODULE_OF = {
     "setup": "runtime.setup",
@@ -73,8 +73,8 @@ _MODULE_OF = {
     "EpochTimer": "lesson.timing",
     "save_results": "lesson.results",
     "compare_results": "lesson.comparison",
-    "preflight": "tpu_check.check",
-    "stored_preflights": "tpu_check.stored",
+    "preflight": "_preflight",
+    "stored_preflights": "_preflight",
     "plots": "plots",
     "exercises": "exercises",
 }
@@ -84,8 +84,7 @@ __all__ = list(_MODULE_OF)
 def __getattr__(name: str) -> Any:
     if name not in _MODULE_OF:
         raise AttributeError(f"module 'nbhelpers' has no attribute {name!r}")
-    package = "" if _MODULE_OF[name].startswith("tpu_check") else "nbhelpers."
-    module = importlib.import_module(package + _MODULE_OF[name])
+    module = importlib.import_module(f"nbhelpers.{_MODULE_OF[name]}")
     return module if name == _MODULE_OF[name] else getattr(module, name)
 
 

@@ -17,6 +17,7 @@ from nbhelpers.backends.devices import choose_device
 
 ROOT = Path(__file__).resolve().parents[1]
 HAS_COMPILER = importlib.util.find_spec("libtpu") is not None
+SOUND = "passes" if HAS_COMPILER else "likely passes"  # Preflight's verdict on a sound model.
 PLATFORM_VARIABLES = ("COLAB_", "KAGGLE_", "ISTPUVM", "TFDS_", "NBHELPERS_", "PYTEST_")
 # Set-up's doing, which an xdist worker inherits from the process that started it.
 SET_UP_VARIABLES = ("KERAS_", "JAX_NUM_", "PJRT_", "TPU_LOAD_")
@@ -131,3 +132,9 @@ def compiles(tmp_path):
     if not HAS_COMPILER:
         pytest.skip("The TPU compiler is not installed. Run `make compiler`.")
     os.environ["NBHELPERS_CACHE_DIR"] = str(tmp_path / "cache")
+
+
+@pytest.fixture
+def no_compiler(monkeypatch):
+    """Preflight as on a laptop, whatever this machine has."""
+    monkeypatch.setattr(platform, "system", lambda: "Darwin")

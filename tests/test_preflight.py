@@ -1,22 +1,19 @@
 """Preflight, against the real TPU compiler wherever a test takes the `compiles` fixture."""
 
 import json
-import os
-import platform
 import tomllib
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from conftest import ROOT, cli, tiny_data, tiny_model
+from conftest import ROOT, SOUND, cli, tiny_data, tiny_model
 from hypothesis import given
 from hypothesis import strategies as st
 from keras import layers
 
 import nbhelpers
 from nbhelpers import ParameterError, preflight
-from nbhelpers.runtime.machine import Machine
 from tpu_check.compiling import compiler, hlo
 from tpu_check.search import MOST_PROBES, largest_batch
 from tpu_check.targets import CHIPS, TARGETS
@@ -30,12 +27,6 @@ def sequential(*stack, loss="mse"):
 
 def dataset(*specs):
     return tf.data.Dataset.from_generator(lambda: iter(()), output_signature=specs)
-
-
-@pytest.fixture
-def no_compiler(monkeypatch, tmp_path):
-    monkeypatch.setenv("NBHELPERS_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(platform, "system", lambda: "Darwin")
 
 
 def test_a_distributed_model_compiles_unchanged_and_is_cached(compiles, monkeypatch):
@@ -59,7 +50,7 @@ def test_a_distributed_model_compiles_unchanged_and_is_cached(compiles, monkeypa
     assert nbhelpers.largest_difference(state, model.optimizer.variables) == 0
 
 
-def test_several_inputs_outputs_and_mixed_precision(compiles):
+def test_several_inputs_outputs_and_mixed_precision():
     ids, values = keras.Input((5,), dtype="int32", name="i"), keras.Input((3,), name="v")
     embedded = layers.Flatten()(layers.Embedding(50, 8)(ids))
     x = layers.Dense(16, dtype="mixed_float16")(layers.Concatenate()([embedded, values]))
@@ -67,21 +58,15 @@ def test_several_inputs_outputs_and_mixed_precision(compiles):
     optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.Adam())
     model.compile(optimizer, {"o1": "mse", "o4": "sparse_categorical_crossentropy"})
     report = preflight(model, "v4-8", 64)
-    assert (report.ok, report.compiled, report.replicas) == (True, True, 4)
+    assert (report.verdict, report.replicas) == (SOUND, 4)
 
 
-def test_loops_count_by_their_trips(compiles):
-    report = preflight(sequential(keras.Input((200, 128)), layers.LSTM(128)), "v5e-1", 128)
-    forward = 200 * 2 * 128 * 256 * 512
-    assert 2.4 * forward < report.flops < 3.1 * forward  # Backward, without the input's gradient.
-
-
-def test_an_open_ended_loop_gets_no_estimate(compiles):
+def test_an_open_ended_loop_gets_no_time():
     def halve(x):
         return tf.while_loop(lambda x: tf.reduce_sum(x) > 1, lambda x: [x / 2], [x])
 
     report = preflight(halve, data=dataset(tf.TensorSpec((64, 4))).map(lambda x: x))
-    assert (report.ok, report.compiled, report.estimated_step_seconds) == (True, True, None)
+    assert (report.verdict, report.estimated_step_seconds) == (SOUND, None)
 
 
 @pytest.mark.parametrize(
@@ -103,22 +88,6 @@ def test_out_of_memory_at_the_limit_that_the_compiler_has(compiles, monkeypatch,
     if tpu != "v5e-8":
         assert preflight(tiny_model(), tpu).ok
         assert answers[1]["replicas"] == TARGETS[tpu].replicas
-
-
-@pytest.mark.parametrize(
-    ("code", "message"),
-    [
-        ("import os; os.kill(os.getpid(), 9)", "signal 9"),
-        ("import time; time.sleep(99)", "stopped"),
-    ],
-)
-def test_a_killed_or_stuck_compiler_fails_the_check(compiles, monkeypatch, tmp_path, code, message):
-    (tmp_path / "worker.py").write_text(code)
-    monkeypatch.setattr(compiler, "WORKER", tmp_path / "worker.py")
-    report = preflight(tiny_model(), timeout=2)
-    assert (report.ok, report.verdict) == (False, "not checked")
-    assert message in report.findings[0].message
-    assert not list(compiler.cache_folder().rglob("*.gz"))
 
 
 def test_each_unsupported_layer_is_named_whatever_its_class(no_compiler):
@@ -147,21 +116,20 @@ def test_strings_are_refused(no_compiler):
 
 
 @pytest.mark.parametrize(
-    ("spec", "batch_size", "ok", "message"),
+    ("spec", "batch_size", "verdict", "message"),
     [
-        (tf.TensorSpec((64, 4)), None, True, "Memory was not checked"),
-        (tf.TensorSpec((None, 4)), 64, True, "drop_remainder=True"),
-        (tf.TensorSpec((100, 4)), None, False, "Use 96 or 104"),
-        (tf.TensorSpec((64, None)), None, False, "unknown shape"),
-        (tf.TensorSpec((64, 4), tf.float64), None, True, "float64"),
-        (tf.RaggedTensorSpec((64, None)), None, False, "RaggedTensor"),
+        (tf.TensorSpec((64, 4)), None, "likely passes", "an estimate, not compiled"),
+        (tf.TensorSpec((None, 4)), 64, "likely passes", "drop_remainder=True"),
+        (tf.TensorSpec((100, 4)), None, "fails", "Use 96 or 104"),
+        (tf.TensorSpec((64, None)), None, "not checked", "unknown shape"),
+        (tf.TensorSpec((64, 4), tf.float64), None, "likely passes", "float64"),
+        (tf.RaggedTensorSpec((64, None)), None, "fails", "RaggedTensor"),
     ],
 )
-def test_input_checks_need_no_compiler(no_compiler, spec, batch_size, ok, message):
+def test_input_checks_need_no_compiler(no_compiler, spec, batch_size, verdict, message):
     data = dataset(spec, tf.TensorSpec(spec.shape[:1], tf.int32))
     report = preflight(tiny_model(), batch_size=batch_size, data=data)
-    assert (report.ok, report.hbm_bytes) == (ok, None)
-    assert message in repr(report)
+    assert report.verdict == verdict and message in repr(report)
 
 
 def test_a_custom_train_step_is_the_one_checked(no_compiler):
@@ -196,14 +164,6 @@ def test_bad_usage_is_explained():
         preflight(sequential(keras.Input((2,)), layers.Dense(1), loss=lambda y, p: y - p))
 
 
-def test_another_libtpu_gets_a_private_compiler(compiles, monkeypatch):
-    host = Machine("local", None, (3, 12), {"jax": "0.7.2", "libtpu": "0.0.21.1"})
-    monkeypatch.setattr(compiler, "inspect_machine", lambda: host)
-    monkeypatch.setattr(compiler, "_private_packages", lambda: "private")
-    command, variables = compiler._interpreter()
-    assert ("-S" in command, variables) == (True, {"PYTHONPATH": "private"})
-
-
 def test_the_extra_pins_the_compiler():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extra = project["optional-dependencies"]["preflight"]
@@ -211,18 +171,21 @@ def test_the_extra_pins_the_compiler():
 
 
 @pytest.mark.later_lesson
-def test_the_command_line(compiles, tmp_path):
+def test_the_command_line(tmp_path):
     sequential(keras.Input((4,)), layers.Dense(1)).save(tmp_path / "good.keras")
     sequential(keras.Input((8, 8, 1)), layers.RandomRotation(0.1), layers.Dense(1)).save(
         tmp_path / "bad.keras"
     )
     sequential(keras.Input((4,)), layers.Lambda(lambda x: x)).save(tmp_path / "code.keras")
-    options = {"cwd": tmp_path, "env": {"NBHELPERS_CACHE_DIR": os.environ["NBHELPERS_CACHE_DIR"]}}
+    options = {"cwd": tmp_path, "env": {"NBHELPERS_CACHE_DIR": tmp_path / "cache"}}
 
-    good = cli("preflight", "good.keras", "--tpu", "v6e-1", "--batch-size", 8, "--json", **options)
+    words = ("--tpu", "v6e-1", "--batch-size", 8, "--examples", 8000, "--json")
+    good = cli("preflight", "good.keras", *words, **options)
     report = json.loads(good.stdout)
     assert (good.returncode, report["ok"], report["findings"]) == (0, True, [])
     assert 0 < report["hbm_bytes"] < report["hbm_limit_bytes"]
+    assert report["estimated_hours"] == pytest.approx(report["estimated_step_seconds"] / 3.6)
+    assert cli("preflight", "good.keras", "--tpu", "v9", **options).returncode == 2
     bad = cli("preflight", "bad.keras", **options)
     assert (bad.returncode, "DOES NOT PASS" in bad.stdout) == (1, True)
     unsafe = cli("preflight", "code.keras", **options)

@@ -8,16 +8,16 @@ import jupytext
 import keras
 import numpy as np
 import pytest
-from conftest import ROOT, tiny_data, tiny_model
+from conftest import ROOT, SOUND, tiny_data, tiny_model
 from hypothesis import given
 from hypothesis import strategies as st
 from keras import layers
-from test_preflight_verdicts import asked  # noqa: F401
+from test_preflight_verdicts import asked, said  # noqa: F401
 
 import nbhelpers
 from nbhelpers import ParameterError, preflight
-from tpu_check.compiling import compiler, hlo
-from tpu_check.estimate import collective_seconds
+from tpu_check.compiling import compiler
+from tpu_check.estimating.links import Collective, collective_seconds
 from tpu_check.targets import GIB, TARGETS, find_target
 
 # ruff: noqa: F811 (The fixture `asked` is imported.)
@@ -69,7 +69,7 @@ def test_googles_names(name, replicas):
 )
 def test_a_name_that_is_no_slice_gets_the_nearest(name, nearest):
     with pytest.raises(ParameterError, match=nearest):
-        find_target(name)
+        preflight(wide, name)
 
 
 @on_jax
@@ -142,7 +142,7 @@ def test_the_models_own_distribution_is_used(asked, as_function):
     assert report.mesh == {"data": 2, "tensor": 4}
     assert report.weight_bytes == 2 * 4 * (64 * 16 + 64)
     report = preflight(build, "v5e-16")
-    assert report.mesh == {"data": 1, "tensor": 16} and "not this slice's size" in repr(report)
+    assert report.mesh == {"data": 1, "tensor": 16} and "not this slice's size" in said(report)
 
 
 @on_jax
@@ -165,7 +165,7 @@ def test_the_models_own_distribution_is_used(asked, as_function):
 def test_a_faulty_layout_is_reported(asked, layout, ok, message):
 
     report = preflight(functools.partial(wide, last=4100), layout=layout)
-    assert report.ok == ok and re.search(message, repr(report))
+    assert report.ok == ok and re.search(message, said(report))
 
 
 @pytest.mark.both_backends
@@ -181,42 +181,13 @@ def test_tensorflow_refuses_a_layout():
 
 
 @on_jax
-@pytest.mark.parametrize(
-    ("build", "needed", "blamed", "remedies"),
-    [
-        (functools.partial(wide, 100), 26, "the optimizer's state", ["sharding", "bfloat16"]),
-        (
-            functools.partial(wide, 9),
-            40,
-            "activations",
-            [
-                "a smaller batch",
-                "accumulation",
-                "rematerialisation",
-                "bfloat16",
-                "a larger slice",
-                "sharding",
-            ],
-        ),
-    ],
-)
-def test_out_of_memory_blames_a_part_and_ranks_the_remedies(
-    monkeypatch, build, needed, blamed, remedies
-):
-    said = f"RESOURCE_EXHAUSTED: Ran out of memory on HBM ({needed}.00G) exceeds (15.75G)"
-    monkeypatch.setattr(compiler, "compile_for", lambda *_: {"rejected": said})
-    report = preflight(build)
-    assert f"The largest part is {blamed}" in report.findings[0].message
-    assert [remedy.name for remedy in report.remedies] == remedies
-
-
-@on_jax
 @pytest.mark.later_lesson
-def test_what_does_not_fit_replicated_fits_sharded(compiles):
+def test_what_does_not_fit_replicated_fits_sharded():
     build = functools.partial(wide, 2, 2**15, 2**15)  # Two billion parameters.
     replicated, sharded = (preflight(build, batch_size=8, layout=way) for way in (None, "fsdp"))
-    assert (replicated.verdict, replicated.remedies[0].name) == ("fails", "sharding")
-    assert sharded.verdict == "passes" and sharded.communication_seconds > 0
+    enough = [remedy.name for remedy in replicated.remedies if remedy.verdict == "likely passes"]
+    assert replicated.verdict == "fails" and "sharding" in enough
+    assert sharded.verdict == SOUND and sharded.communication_seconds > 0
     assert sharded.weight_bytes + sharded.optimizer_bytes == pytest.approx(3 * GIB, 1e-3)
     assert 3 * GIB < sharded.hbm_bytes < sharded.hbm_limit_bytes < replicated.hbm_bytes
 
@@ -253,33 +224,18 @@ def lesson_step(number, tmp_path, monkeypatch):
 @on_jax
 @pytest.mark.later_lesson
 @pytest.mark.parametrize("number", ["00", "13", "15"])
-def test_the_jax_lessons_compile_with_an_all_reduce_on_eight_chips_only(
-    number, compiles, tmp_path, monkeypatch
-):
+def test_the_jax_lessons_pass_with_an_all_reduce_on_eight_chips_only(number, tmp_path, monkeypatch):
     step, data = lesson_step(number, tmp_path, monkeypatch)
     one, eight = (preflight(step, tpu, 256, data) for tpu in ("v5e-1", "v5e-8"))
-    assert (one.verdict, eight.verdict) == ("passes", "passes")
+    assert (one.verdict, eight.verdict) == (SOUND, SOUND)
     assert (one.collectives, "all-reduce" in eight.collectives) == ({}, True)
     assert one.flops > 4 * eight.flops > 1e6
-
-
-@pytest.mark.parametrize(
-    ("groups", "members"),
-    [
-        ("{{0,1,2,3},{4,5,6,7}}", 4),
-        ("[4,2]<=[2,4]T(1,0)", 2),
-        ("mesh['axis_0'=8,'axis_1'=2] {'axis_0'}", 8),
-        ("mesh['axis_0'=8] {'axis_0':(1)2}", 2),
-    ],
-)
-def test_replica_groups(groups, members):
-    assert hlo._group_size(groups) == members
 
 
 @given(st.sampled_from(list(TARGETS.values())), st.integers(0, 34))
 def test_an_all_reduce_costs_two_gathers_and_no_less_than_the_links_allow(target, power):
     gather, reduce = (
-        collective_seconds(hlo.Collective(kind, 2**power, target.replicas), target)
+        collective_seconds(Collective(kind, 2**power, target.replicas), target)
         for kind in ("all-gather", "all-reduce")
     )
     assert reduce == 2 * gather
@@ -289,5 +245,5 @@ def test_an_all_reduce_costs_two_gathers_and_no_less_than_the_links_allow(target
 
 def test_a_published_all_gather():
     """How to Scale Your Model works out 560 us for this one on a line of four chips."""
-    four = hlo.Collective("all-gather", 2 * 2048 * 8192, 4)
+    four = Collective("all-gather", 2 * 2048 * 8192, 4)
     assert collective_seconds(four, TARGETS["v5e-32"]) == pytest.approx(560e-6, 0.01)

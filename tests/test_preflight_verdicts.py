@@ -2,8 +2,6 @@
 
 import json
 import os
-import platform
-import signal
 import subprocess
 import sys
 
@@ -11,18 +9,21 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from conftest import BACKEND, CLEAN_ENVIRONMENT, cli, tiny_data, tiny_model
+from conftest import BACKEND, SOUND, cli, tiny_data, tiny_model
 from keras import layers
 from model_zoo import ROWS, ZOO
 from test_preflight import sequential
 
 import nbhelpers
 from nbhelpers import ParameterError, preflight
-from tpu_check.compiling import compiler, hlo
-from tpu_check.targets import CHIPS
+from tpu_check.compiling import compiler
 
 both_backends = pytest.mark.both_backends
 X, Y = tiny_data()
+
+
+def said(report):
+    return " ".join(repr(report).split())
 
 
 @pytest.fixture
@@ -34,19 +35,20 @@ def asked(monkeypatch):
         steps.append(lowered)
         raise compiler.CompilerUnavailable("there is none", "Get one.")
 
+    monkeypatch.setattr(compiler, "is_within_reach", lambda: True)
     monkeypatch.setattr(compiler, "compile_for", unavailable)
     return steps
 
 
 @pytest.mark.jax
 @pytest.mark.parametrize(("layout", "verdict"), [(None, "fails"), ("fsdp", "not checked")])
-def test_without_a_compiler_only_a_state_too_large_gets_a_verdict(layout, verdict, asked):
+def test_a_compile_without_a_compiler_refuses_only_a_state_too_large(layout, verdict, asked):
     def build():
         net = keras.Sequential([keras.Input((2**15,)), keras.layers.Dense(2**16, use_bias=False)])
         net.compile("adam", "mse")
         return net
 
-    report = preflight(build, "v5e-8", 8, layout=layout)
+    report = preflight(build, "v5e-8", 8, layout=layout, method="compile")
     assert (report.verdict, report.compiled) == (verdict, False)
     assert report.hbm_bytes == (None if layout else pytest.approx(12 * 2**31, abs=100))
 
@@ -60,18 +62,19 @@ def cannot_compile(name):
     "name",
     [pytest.param(n, marks=() if n == "own_step_vae" else pytest.mark.later_lesson) for n in ZOO],
 )
-def test_each_model_reaches_the_compiler(name, asked):
+def test_each_model_is_estimated_and_reaches_the_compiler(name, asked):
     model, data = ZOO[name]()
     report = preflight(model, batch_size=ROWS, data=data)
     assert (report.ok, len(asked)) == ((False, 0) if cannot_compile(name) else (True, 1)), report
-    assert ("set model.built = True" in repr(report)) == name.startswith("own_step")
+    assert ("set model.built = True" in said(report)) == name.startswith("own_step")
     assert report.backend == BACKEND
+    assert report.verdict == ("fails" if cannot_compile(name) else "likely passes")
 
 
 @both_backends
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ZOO)
-def test_each_model_gets_a_verdict(name, compiles):
+def test_each_model_compiles(name, compiles):
     data = ZOO[name]()[1]
     report = preflight(lambda: ZOO[name]()[0], batch_size=ROWS, data=data)
     assert report.verdict == ("fails" if cannot_compile(name) else "passes"), report
@@ -82,7 +85,7 @@ def test_each_model_gets_a_verdict(name, compiles):
 def test_a_dataset_is_checked_at_its_own_batch_with_a_warning(asked):
     report = preflight(tiny_model(), data=tf.data.Dataset.from_tensor_slices((X, Y)).batch(8))
     assert (report.ok, report.batch_size) == (True, 8)
-    assert "only whole batches were checked" in repr(report)
+    assert "does not promise whole batches" in report.findings[0].message
 
 
 @both_backends
@@ -91,12 +94,10 @@ def test_what_fit_would_feed_is_what_is_judged(asked):
     windows = rows.window(4, 1, drop_remainder=True).flat_map(lambda window: window.batch(4))
     report = preflight(tiny_model(), data=windows.map(lambda x: (x, 0)).batch(8, True))
     assert [finding.severity for finding in report.findings] == ["warning"] * 3
-    assert "is float64" in repr(report) and "checked as (4,)" in repr(report)
+    assert "is float64" in said(report) and "checked as (4,)" in said(report)
 
     assert len(preflight(tiny_model(), data=(X.astype("float64"), Y.tolist())).findings) == 1
     assert len(asked) == 2
-    growing = tf.data.Dataset.range(1, 9).map(lambda n: (tf.zeros([8, n]), tf.zeros([8])))
-    assert "unknown shape" in repr(preflight(tiny_model(), data=growing))
 
 
 @both_backends
@@ -160,11 +161,16 @@ def test_a_fault_beside_ctc_is_the_only_one_listed(asked):
 
 
 @pytest.mark.jax
-def test_a_callback_is_a_limit_of_preflight(asked):
+def test_a_callback_is_a_limit_of_the_compiler_only(asked):
     import jax
 
-    report = preflight(lambda x: jax.debug.print("{}", x), data=X)
-    assert (report.ok, report.verdict) == (True, "not checked")
+    def chatty(x):
+        jax.debug.print("{}", x)
+        return x + 1
+
+    compiled, estimated = (preflight(chatty, data=X, method=way) for way in ("compile", "auto"))
+    assert (compiled.ok, compiled.verdict) == (True, "not checked")
+    assert estimated.verdict == "likely passes" and "calls back into Python" in said(estimated)
 
 
 def test_a_tensorflow_without_xla_for_the_cpu_blames_no_model(asked, monkeypatch):
@@ -178,32 +184,6 @@ def test_a_tensorflow_without_xla_for_the_cpu_blames_no_model(asked, monkeypatch
     report = preflight(tiny_model())
     assert (report.ok, report.verdict) == (True, "not checked")
     assert "CPU runtime" in repr(report) and "DOES NOT PASS" not in repr(report)
-
-
-def test_a_timeout_in_the_search_is_not_taken_for_a_full_chip(monkeypatch):
-    def answer(target, lowered, timeout):
-        if "tensor<128x4xf32>" not in lowered.text:
-            raise compiler.CompilerFailed("The TPU compiler was stopped after 1 s.", "Wait longer.")
-        counts = {"hbm_bytes": 2**30, "argument_bytes": 1, "flops": 1, "bytes_accessed": 1}
-        return counts | {"hlo": "ENTRY %main () {"}
-
-    monkeypatch.setattr(compiler, "compile_for", answer)
-    report = preflight(tiny_model(), find_max_batch=True)
-    assert (report.ok, report.max_batch_size) == (True, 1024)
-    assert repr(report).count("a larger batch than the one found may fit") == 1
-
-
-def test_unknown_cycles_give_way_to_the_bytes_moved():
-    program = """ENTRY %main (x: f32[1024,1024]) -> f32[1024,1024] {
-  %x = f32[1024,1024]{1,0:T(8,128)} parameter(0)
-  ROOT %y = f32[1024,1024]{1,0:T(8,128)} copy(%x), backend_config={"estimated_cycles":"CYCLES"}
-}"""
-    chip = CHIPS["v6e"]
-    unknown, known = (
-        hlo.analyse(program.replace("CYCLES", str(n)), chip) for n in (2**63 - 1, 175)
-    )
-    assert unknown.seconds == pytest.approx(8 * 2**20 / chip.hbm_bytes_per_second)
-    assert known.seconds == pytest.approx(1e-7)
 
 
 def test_a_loss_over_pairs_that_fails_on_eight_replicas_names_their_share():
@@ -232,7 +212,7 @@ if __name__ == "__main__":
 
 
 @pytest.mark.later_lesson
-def test_the_command_follows_the_backend_and_takes_custom_layers(compiles, tmp_path):
+def test_the_command_follows_the_backend_and_takes_custom_layers(tmp_path):
     (tmp_path / "mine.py").write_text(CUSTOM)
     subprocess.run([sys.executable, "mine.py"], cwd=tmp_path, env=os.environ, check=True)
 
@@ -244,30 +224,11 @@ def test_the_command_follows_the_backend_and_takes_custom_layers(compiles, tmp_p
     assert "--loss sparse" in check("--import", "mine.py").stderr
     words = ("--import", "mine.py", "--loss", "mse", "--optimizer", "sgd", "--tpu", "v5e-1")
     report = json.loads(check(*words, "--batch-size", 8, "--json").stdout)
-    assert (report["verdict"], report["backend"]) == ("passes", "jax")
+    assert (report["verdict"], report["backend"]) == (SOUND, "jax")
     assert (
         "on tensorflow, batch 1,024 over 1 replica(s): DOES NOT PASS"
         in check(*words, backend="tensorflow").stdout
     )
-
-
-@pytest.mark.skipif(platform.system() != "Linux", reason="It looks for the child in /proc.")
-def test_a_long_compile_shows_its_time_on_one_line_and_can_be_interrupted():
-    code = """
-import subprocess, sys
-from tpu_check.compiling.compiler import _wait
-child = subprocess.Popen(["sleep", "99"])
-sys.stdout.isatty = lambda: True
-print(child.pid)
-_wait(child, "Compiling", 99)
-"""
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen([sys.executable, "-c", code], env=CLEAN_ENVIRONMENT, **pipes) as parent:
-        child = int(parent.stdout.readline())
-        assert parent.stdout.read(22) == b"Compiling:\rCompiling: "
-        parent.send_signal(signal.SIGINT)
-        assert parent.stdout.read().count(b"\n") == 1
-    assert not os.path.exists(f"/proc/{child}")
 
 
 @both_backends

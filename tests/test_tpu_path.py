@@ -8,7 +8,7 @@ import functools
 import jupytext
 import pytest
 import tensorflow as tf
-from conftest import ROOT
+from conftest import ROOT, SOUND
 from tensorflow.core.protobuf.tpu import topology_pb2
 from tensorflow.python.client.session import _DeviceAttributes
 from tensorflow.python.tpu.tpu_system_metadata import TPUSystemMetadata
@@ -102,7 +102,7 @@ def test_traces_under_the_real_tpu_strategy(lesson, cores, tmp_path, monkeypatch
 
 @pytest.mark.later_lesson
 @pytest.mark.parametrize("lesson", BASICS + LATER)
-def test_compiles_for_v5e(lesson, compiles, tmp_path, monkeypatch):
+def test_passes_preflight_for_v5e(lesson, tmp_path, monkeypatch):
     steps = []
 
     @tf.autograph.experimental.do_not_convert
@@ -115,5 +115,5 @@ def test_compiles_for_v5e(lesson, compiles, tmp_path, monkeypatch):
     step, specs = steps[0]
     data = tf.data.Dataset.from_generator(lambda: iter(()), output_signature=specs)
     report = nbhelpers.preflight(lambda args: step(*args), "v5e-8", data=data)
-    assert (report.ok, report.compiled) == (True, True), report
+    assert report.verdict == SOUND, report
     assert report.flops > 1e6

@@ -1,4 +1,4 @@
-"""`nbhelpers.preflight`: would this training step compile, fit and run well on a TPU?"""
+"""`preflight`: would this training step compile, fit and run well on a TPU?"""
 
 import contextlib
 import functools
@@ -11,16 +11,17 @@ from typing import Any
 
 import keras
 
-from nbhelpers import backends
-from nbhelpers._checks import COUNT, RATE, nearest_batches, optional, require
-from nbhelpers._errors import ParameterError, SetupError
-from tpu_check import inputs, layouts
-from tpu_check.compiling.examine import examine
+from tpu_check import faults, inputs, layouts
+from tpu_check.batches import Data, read_data
+from tpu_check.errors import BackendError, UsageError
+from tpu_check.estimating.remedies import with_memory_advice
+from tpu_check.estimating.step import lay_out
+from tpu_check.judge import METHODS, judge
 from tpu_check.layouts import Layout
-from tpu_check.remedies import Footprint
+from tpu_check.lowered import Lowered
 from tpu_check.report import Finding, Report
 from tpu_check.search import largest_batch
-from tpu_check.targets import Target, find_target
+from tpu_check.targets import find_target
 
 DEFAULT_BATCH = 1024
 NOT_BUILT = Finding(
@@ -42,116 +43,165 @@ def preflight(
     timeout: float = 600,
     layout: Any = None,
     mesh: tuple[int, int] | None = None,
+    method: str = "auto",
+    validation_data: Any = None,
+    examples: int | None = None,
 ) -> Report:
-    """Compile a training step with the real TPU compiler. No TPU is needed or used.
+    """Say whether a training step would work on a TPU, fit, and how fast. No TPU is needed or used.
 
     `model` is a compiled Keras model, which is left as it was; a function without arguments that
-    returns one, for which JAX allocates no weights; or a step function of one batch. `data` is a
-    batched dataset or arrays as (x, y), for their shapes and types. `batch_size` is global, and
-    defaults to a dataset's, or else 1,024. `timeout` limits each compile, in seconds.
+    returns one, for which no weights are allocated; or a step function of one batch. `data` and
+    `validation_data` are what `fit` would get, with arrays as (x, y). `batch_size` is global, and
+    defaults to a dataset's, or else 1,024. `examples` is how many the whole run trains on, over
+    all its epochs, and turns the step time into hours.
+
+    `method` is "estimate", from the traced program; "compile", with the real TPU compiler; or
+    "auto", which compiles where that is possible. `timeout` limits each compile, in seconds.
 
     Under JAX, `layout` splits the weights: "fsdp", or a function from a DeviceMesh with the axes
     "batch" and "model" to a LayoutMap. `mesh` is that mesh's shape; by default all is on "model".
     """
-    target = find_target(tpu)
-    require("batch_size", batch_size, optional(COUNT))
-    require("timeout", timeout, RATE)
+    target, lowering = find_target(tpu), _lowering()
+    _check_arguments(model, method, timeout, batch_size=batch_size, examples=examples)
     layouts.check_layout_arguments(layout, mesh, target.replicas)
-    lowering = _lowering()
     if (layout or mesh) and not lowering.WHOLE_SLICE:
-        raise ParameterError(
+        raise UsageError(
             "layout and mesh need the JAX backend: TensorFlow gives every replica all the weights."
         )
-    if not callable(model):
-        raise ParameterError(f"model must be a Keras model or a function, not {model!r}.")
 
     with contextlib.ExitStack() as undo:
         if was_returned := not isinstance(model, keras.Model) and _builds_a_model(model, data):
             model = undo.enter_context(lowering.new_model(model))
         _check_model(model, was_returned, data, layout)
-        batch = (
-            inputs.batch_from_model(model) if data is None else inputs.batch_from_data(data, model)
+        training = Data(inputs.specs_from_model(model)) if data is None else read_data(data, model)
+        datasets = {"": training}  # By the word that their findings begin with.
+        if validation_data is not None:
+            datasets["validation "] = read_data(validation_data, model, "validation ")
+        size, specs = batch_size or training.batch_size or DEFAULT_BATCH, training.specs
+        report = Report(
+            target.name,
+            target.replicas,
+            size,
+            target.hbm_limit_bytes,
+            _data_findings(datasets, size),
+            backend=keras.backend.backend(),
         )
-        size = batch_size or batch.size or DEFAULT_BATCH
-        report = Report(target.name, target.replicas, size, target.hbm_limit_bytes)
-        report.backend = backends.name()
-        report.findings += [*inputs.check_specs(batch.specs), *batch.findings]
-        if batch.size not in (None, size):
-            message = f"The data's batch is {batch.size}, but {size} was checked."
-            report.findings.append(Finding(None, message, "Leave batch_size out.", "warning"))
-        specs = [spec for spec in keras.tree.flatten(batch.specs) if spec]
-        has_strings = any(spec.dtype == "string" for spec in specs)
-        if not all(spec.is_static for spec in specs) or (has_strings and lowering.WHOLE_SLICE):
+        present = [spec for spec in keras.tree.flatten(specs) if spec]
+        has_strings = any(spec.dtype == "string" for spec in present)
+        if not all(spec.is_static for spec in present) or (has_strings and lowering.WHOLE_SLICE):
             return report
 
         weights, distribution = [], keras.distribution.distribution()
-        if isinstance(model, keras.Model):
+        if is_model := isinstance(model, keras.Model):
             rows = size if lowering.WHOLE_SLICE else math.ceil(size / target.replicas)
-            sized = inputs.with_batch(batch.specs, rows)
-            if not undo.enter_context(lowering.prepared(model, sized)):
-                report.findings.append(NOT_BUILT)
-            weights = model.weights
+            if not undo.enter_context(lowering.prepared(model, inputs.with_batch(specs, rows))):
+                report = report.with_findings(NOT_BUILT)
+            report, weights = report.with_findings(*faults.precision_faults(model)), model.weights
         chosen = layouts.choose_layout(weights, layout, mesh, target.replicas, distribution)
-        report.mesh = chosen.mesh
-        report.findings += chosen.findings
-        if all(finding.severity != "error" for finding in chosen.findings):
-            _check_step(report, target, model, batch.specs, chosen, find_max_batch, timeout)
-    return report
+        report = replace(report.with_findings(*chosen.findings), mesh=chosen.mesh)
+        if any(finding.severity == "error" for finding in chosen.findings):
+            return report
+        shares = chosen.pieces(chosen.batch_axes)
+        report = report.with_findings(*_size_findings(datasets, size, shares))
+
+        rows = math.ceil(size / shares)
+        lowered = _lower(model, specs, chosen, rows)
+        held = layouts.footprint(model, chosen) if is_model else None
+        if held:
+            report = replace(report, weight_bytes=held.weights, optimizer_bytes=held.optimizer)
+        if isinstance(lowered, list):
+            return report.with_findings(*lowered)
+        step = lay_out(lowered.traced)
+        for prefix, each in datasets.items():
+            report = report.with_findings(*faults.range_faults(each, step, lowered.marks, prefix))
+        judged = judge(report, target, lowered, step, held, method, timeout)
+        judged = with_memory_advice(judged, target, step, held)
+
+        def judge_rows(rows: int) -> Report:
+            blank, other = replace(report, findings=[]), _lower(model, specs, chosen, rows)
+            if isinstance(other, list):
+                return blank.with_findings(*other)
+            same_way = "estimate" if judged.evidence == "estimated" else "compile"
+            return judge(blank, target, other, lay_out(other.traced), held, same_way, timeout)
+
+        if find_max_batch and judged.hbm_bytes is not None:
+            judged = _with_largest_batch(judged, judge_rows, rows, shares)
+    if examples and judged.estimated_step_seconds:
+        seconds = math.ceil(examples / size) * judged.estimated_step_seconds
+        return replace(judged, estimated_hours=seconds / 3600)
+    return judged
 
 
-def _check_step(
-    report: Report,
-    target: Target,
-    model: Any,
-    specs: Any,
-    layout: Layout,
-    find_max_batch: bool,
-    timeout: float,
-) -> None:
+def _check_arguments(model: Any, method: str, timeout: float, **counts: int | None) -> None:
+    for name, count in counts.items():
+        if count is not None and not (type(count) is int and count > 0):
+            raise UsageError(f"{name} must be a whole number, 1 or more, or None, not {count!r}.")
+    if type(timeout) not in (int, float) or not 0 < timeout < math.inf:
+        raise UsageError(f"timeout must be a number above 0, not {timeout!r}.")
+    if method not in METHODS:
+        raise UsageError(f"method must be one of {', '.join(METHODS)}, not {method!r}.")
+    if not callable(model):
+        raise UsageError(f"model must be a Keras model or a function, not {model!r}.")
+
+
+def _data_findings(datasets: dict[str, Data], size: int) -> list[Finding]:
+    findings = []
+    for prefix, data in datasets.items():
+        findings += [*inputs.check_specs(data.specs, prefix), *data.findings]
+    if (own := datasets[""].batch_size) not in (None, size):
+        message = f"The data's batch is {own}, but {size} was checked."
+        findings.append(Finding(None, message, "Leave batch_size out.", "warning"))
+    return findings
+
+
+def _size_findings(datasets: dict[str, Data], size: int, shares: int) -> list[Finding]:
+    findings = []
+    for prefix, data in datasets.items():
+        own = data.batch_size if prefix and data.batch_size else size
+        if own % shares and (own != size or not prefix):
+            below = own // shares * shares
+            message = f"{prefix}batch_size={own} does not divide over {shares} replicas."
+            nearest = f"{below} or {below + shares}" if below else shares
+            findings.append(Finding(None, message, f"Use {nearest}."))
+        elif not own % shares:
+            findings += faults.batch_faults(data, own, shares, _lowering().WHOLE_SLICE, prefix)
+    return findings
+
+
+def _lower(model: Any, specs: Any, layout: Layout, rows: int) -> Lowered | list[Finding]:
+    """The step at so many rows for each replica, or the findings that say why there is none."""
     lowering, shares = _lowering(), layout.pieces(layout.batch_axes)
-    if report.batch_size % shares:
-        message = f"batch_size={report.batch_size} does not divide over {shares} replicas."
-        report.findings.append(
-            Finding(None, message, f"Use {nearest_batches(report.batch_size, shares)}.")
-        )
+    sized = inputs.with_batch(specs, rows * shares if lowering.WHOLE_SLICE else rows)
+    if isinstance(model, keras.Model):
+        return lowering.lower_model(model, sized, layout)
+    return lowering.lower_function(*_taking_one_batch(model, specs), sized, layout)
 
-    def check(into: Report, rows: int) -> None:
-        sized = inputs.with_batch(specs, rows * shares if lowering.WHOLE_SLICE else rows)
-        if isinstance(model, keras.Model):
-            lowered = lowering.lower_model(model, sized, layout)
-            held = _footprint(model, layout, rows)
-        else:
-            lowered = lowering.lower_function(*_taking_one_batch(model, specs), sized, layout)
-            held = None
-        examine(into, target, lowered, held, timeout)
 
-    own_rows = math.ceil(report.batch_size / shares)
-    check(report, own_rows)
-
+def _with_largest_batch(
+    report: Report, judge_rows: Callable[[int], Report], own_rows: int, shares: int
+) -> Report:
     unanswered: list[tuple[int, Finding]] = []
 
     def memory_at(rows: int) -> int | None:
-        if rows == own_rows:
-            return report.hbm_bytes
-        trial = replace(report, findings=[], hbm_bytes=None)
-        check(trial, rows)
-        unanswered.extend((rows * shares, each) for each in trial.findings if each.limit)
-        return trial.hbm_bytes
+        trial = report if rows == own_rows else judge_rows(rows)
+        if trial is not report:
+            unanswered.extend((rows * shares, each) for each in trial.findings if each.limit)
+        # An estimate's batch must have room to spare, or it would be too close to call.
+        return trial.hbm_range_bytes[1] if trial.hbm_range_bytes else trial.hbm_bytes
 
-    if find_max_batch and report.hbm_bytes is not None:
-        report.max_batch_size = largest_batch(memory_at, target.hbm_limit_bytes, own_rows) * shares
-    if unanswered:
-        size, finding = unanswered[0]
+    largest = largest_batch(memory_at, report.hbm_limit_bytes, own_rows) * shares
+    for size, finding in unanswered[:1]:
         message = (
             f"A batch of {size:,} got no answer, so a larger batch than the one found may fit. "
             f"{finding.message}"
         )
-        report.findings.append(replace(finding, message=message, severity="warning"))
+        report = report.with_findings(replace(finding, message=message, severity="warning"))
+    return replace(report, max_batch_size=largest)
 
 
 def _lowering() -> Any:
-    if (backend := backends.name()) not in ("tensorflow", "jax"):
-        raise SetupError(f"Preflight works on tensorflow and jax, and Keras is set to {backend}.")
+    if (backend := keras.backend.backend()) not in ("tensorflow", "jax"):
+        raise BackendError(f"Preflight works on tensorflow and jax, and Keras is set to {backend}.")
     return importlib.import_module(f"tpu_check.lowering_{backend}")
 
 
@@ -173,16 +223,16 @@ def _required(function: Callable[..., Any]) -> list[Any]:
 def _check_model(model: Any, was_returned: bool, data: Any, layout: Any) -> None:
     if isinstance(model, keras.Model):
         if not model.compiled or model.optimizer is None:
-            raise ParameterError("Call model.compile() with an optimizer and a loss first.")
+            raise UsageError("Call model.compile() with an optimizer and a loss first.")
     elif was_returned:
-        raise ParameterError(f"The function must return a compiled Keras model, not {model!r}.")
+        raise UsageError(f"The function must return a compiled Keras model, not {model!r}.")
     elif data is None:
-        raise ParameterError(
+        raise UsageError(
             f"A function with arguments is taken for a step, which has no shapes of its own. "
             f"{inputs.ASK_FOR_DATA} A function that builds the model must take no arguments."
         )
     elif layout:
-        raise ParameterError("layout needs a Keras model, whose weights have paths to match.")
+        raise UsageError("layout needs a Keras model, whose weights have paths to match.")
 
 
 def _taking_one_batch(function: Any, specs: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
@@ -196,27 +246,3 @@ def _taking_one_batch(function: Any, specs: Any) -> tuple[Callable[..., Any], tu
         return function(*arguments[:-1], *arguments[-1]) if spreads else function(*arguments)
 
     return step, bound
-
-
-def _footprint(model: Any, layout: Layout, rows: int) -> Footprint:
-    optimizers = [each for each in vars(model).values() if isinstance(each, keras.Optimizer)]
-    slots = [slot for optimizer in optimizers for slot in optimizer.variables]
-
-    def of(weights: list[Any]) -> list[tuple[Any, Any]]:
-        return [(weight, layout.weights.get(id(weight), [])) for weight in weights]
-
-    groups = (
-        of(model.weights),
-        list(zip(slots, layouts.slot_axes(slots, model.weights, layout), strict=True)),
-        of(model.trainable_weights),
-    )
-    weights, optimizer, gradients = (
-        sum(layout.bytes_of(*pair) for pair in group) for group in groups
-    )
-    whole = sum(
-        layout.bytes_of(v, axes)
-        for group in groups
-        for v, axes in group
-        if layout.pieces(axes) == 1
-    )
-    return Footprint(weights, optimizer, gradients, whole, rows, model)

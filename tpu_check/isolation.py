@@ -5,13 +5,31 @@ that tracing would build are swapped for spares for a while.
 """
 
 import contextlib
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
 import keras
 
 from tpu_check.lowered import mismatch
+
+SMALL_SIZE = 16  # Numbers in a variable, such as a seed, whose value may matter.
+
+
+@contextlib.contextmanager
+def placeholders(fill: Callable[[Any], None]) -> Iterator[None]:
+    """`fill` gives each large new variable its value, in place of the variable's initializer."""
+    initialise = keras.Variable._initialize_with_initializer
+
+    def initialise_small(variable: Any, initializer: Any) -> None:
+        if math.prod(variable.shape) <= SMALL_SIZE:
+            initialise(variable, initializer)
+        else:
+            fill(variable)
+
+    with mock.patch.object(keras.Variable, "_initialize_with_initializer", initialise_small):
+        yield
 
 
 def given_metrics(model: Any) -> list[Any]:

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 
-from nbhelpers._errors import ParameterError
+from tpu_check.errors import UsageError
 from tpu_check.report import Finding, size_text
 
 AXES = ("batch", "model")
@@ -40,13 +40,13 @@ def check_layout_arguments(layout: Any, mesh: Any, replicas: int) -> None:
     if not (
         layout is None or layout == "fsdp" or (callable(layout) and not hasattr(layout, "keys"))
     ):
-        raise ParameterError(
+        raise UsageError(
             'layout must be "fsdp", or a function that takes a DeviceMesh and returns a LayoutMap, '
             f"not {layout!r}."
         )
     is_shape = isinstance(mesh, tuple | list) and [type(size) for size in mesh] == [int, int]
     if mesh is not None and not (is_shape and min(mesh) > 0 and math.prod(mesh) == replicas):
-        raise ParameterError(
+        raise UsageError(
             f"mesh must be the sizes of the axes (batch, model), which multiply to the target's "
             f"{replicas} replicas, such as (1, {replicas}). It is {mesh!r}."
         )
@@ -59,7 +59,7 @@ def choose_layout(
     mesh = dict(zip(AXES, shape or (1, replicas), strict=True))
     if layout == "fsdp":  # Each chip holds a piece of every weight, and a piece of the batch.
         chosen = Layout(mesh, list(AXES))
-        chosen.weights = {id(each): _longest_axis(each.shape, mesh["model"]) for each in weights}
+        chosen.weights = {id(each): longest_axis(each.shape, mesh["model"]) for each in weights}
     elif layout:
         chosen = _from_layout_map(weights, layout, mesh)
     elif own := _own_shardings(weights):
@@ -70,7 +70,7 @@ def choose_layout(
     return chosen
 
 
-def _longest_axis(shape: tuple[int, ...], pieces: int) -> Axes:
+def longest_axis(shape: tuple[int, ...], pieces: int) -> Axes:
     dividing = [axis for axis, size in enumerate(shape) if size % pieces == 0]
     if not dividing or math.prod(shape) < SMALL_SIZE:
         return []
@@ -81,13 +81,13 @@ def _from_layout_map(weights: list[Any], function: Any, mesh: dict[str, int]) ->
     devices = [f"tpu:{number}" for number in range(math.prod(mesh.values()))]
     layout_map = function(keras.distribution.DeviceMesh(tuple(mesh.values()), list(AXES), devices))
     if not isinstance(layout_map, keras.distribution.LayoutMap):
-        raise ParameterError(f"The layout function must return a LayoutMap, not {layout_map!r}.")
+        raise UsageError(f"The layout function must return a LayoutMap, not {layout_map!r}.")
     chosen = Layout(mesh, ["batch"], findings=_unmatched_patterns(layout_map, weights))
     for weight in weights:
         try:
             found = layout_map[weight.path]
         except ValueError as error:  # Several patterns match.
-            raise ParameterError(f"The layout is ambiguous. {error}") from error
+            raise UsageError(f"The layout is ambiguous. {error}") from error
         chosen.weights[id(weight)] = list(found.axes) if found else []
     return chosen
 
@@ -188,3 +188,23 @@ def slot_axes(slots: list[Any], weights: list[Any], layout: Layout) -> list[Axes
         return []
 
     return list(map(axes_of, slots))
+
+
+class Footprint(NamedTuple):
+    """What one replica holds, as far as the variables tell."""
+
+    weights: int
+    optimizer: int
+    gradients: int
+    model: Any
+
+
+def footprint(model: Any, layout: Layout) -> Footprint:
+    optimizers = [each for each in vars(model).values() if isinstance(each, keras.Optimizer)]
+    slots = [slot for optimizer in optimizers for slot in optimizer.variables]
+
+    def held(weights: list[Any]) -> int:
+        return sum(layout.bytes_of(each, layout.weights.get(id(each), [])) for each in weights)
+
+    optimizer = sum(map(layout.bytes_of, slots, slot_axes(slots, model.weights, layout)))
+    return Footprint(held(model.weights), optimizer, held(model.trainable_weights), model)

@@ -9,27 +9,55 @@ from unittest import mock
 
 import keras
 
-from nbhelpers._errors import ParameterError
+from tpu_check.errors import UsageError
+from tpu_check.layouts import Axes
 from tpu_check.report import Finding
 
 LAYER_MARK = re.compile(r"layer__(\d+)__")
 THE_LOSS = "the loss"
 
 
-@dataclass
-class Lowered:
-    layers: list[Any] = field(default_factory=list)
-    step: bytes | None = None  # For the compiler; None if the findings say why not.
-    text: str = ""  # As StableHLO.
-    identity: str = ""  # The same for the same computation, whatever its layers are called.
+@dataclass(frozen=True)
+class Traced:
+    """A step for the estimate."""
+
+    hlo: str
+    batch: slice  # Which of its parameters are the batch. The others are the state.
+    mesh: dict[str, int]
+    batch_axes: list[str]
+    state_axes: list[Axes] | None  # None if the program is one replica's, which has all the state.
+
+    @property
+    def whole_slice(self) -> bool:
+        return self.state_axes is not None
+
+
+@dataclass(frozen=True)
+class Exported:
+    """A step for the TPU compiler."""
+
+    step: bytes
+    text: str  # As StableHLO.
+    identity: str  # The same for the same computation, whatever its layers are called.
     plan: dict[str, Any] | None = None  # The mesh and shardings, for a whole slice.
-    findings: list[Finding] = field(default_factory=list)
+
+
+@dataclass
+class Marks:
+    """The layers and losses that ran while a step was traced."""
+
+    layers: list[Any] = field(default_factory=list)
+    losses: list[tuple[Any, Any]] = field(default_factory=list)  # Each with its predictions' shape.
     failed_in: str | None = None
 
-    def layer_at(self, op_name: str) -> str | None:
-        """The innermost layer that an op belongs to."""
+    def part_at(self, op_name: str) -> Any:
+        """The innermost layer or loss that an op belongs to, or None."""
         marks = LAYER_MARK.findall(op_name)
-        return _name(self.layers[int(marks[-1])]) if marks else None
+        return self.layers[int(marks[-1])] if marks else None
+
+    def layer_at(self, op_name: str) -> str | None:
+        part = self.part_at(op_name)
+        return None if part is None else _name(part)
 
     def layer_with_weight(self, shape: tuple[int, ...]) -> str | None:
         layers = [each for each in self.layers if isinstance(each, keras.Layer)]
@@ -39,16 +67,19 @@ class Lowered:
     @contextlib.contextmanager
     def marking(self, scope: Callable[[str], Any], wrap: Any = lambda f: f) -> Iterator[None]:
         """Number the layers while tracing: Keras's own scope names vary, and are not unique."""
+        numbers = {id(part): number for number, part in enumerate(self.layers)}
 
         def marked(call: Any) -> Any:
             def call_marked(part: Any, *args: Any, **kwargs: Any) -> Any:
                 if isinstance(part, keras.Model) or type(part).__name__.endswith("Cell"):
                     return call(part, *args, **kwargs)
-                if not any(part is each for each in self.layers):
+                if id(part) not in numbers:
+                    numbers[id(part)] = len(self.layers)
                     self.layers.append(part)
-                number = next(n for n, each in enumerate(self.layers) if part is each)
+                if isinstance(part, keras.Loss) and len(args) > 1:
+                    self.losses.append((part, getattr(args[1], "shape", None)))
                 try:
-                    with scope(f"layer__{number}__"):
+                    with scope(f"layer__{numbers[id(part)]}__"):
                         return call(part, *args, **kwargs)
                 except Exception:
                     self.failed_in = self.failed_in or _name(part)
@@ -62,15 +93,22 @@ class Lowered:
             yield
 
 
+@dataclass(frozen=True)
+class Lowered:
+    marks: Marks
+    traced: Traced
+    export: Callable[[], Exported | Finding]  # On demand, since only the compiler needs it.
+
+
 def _name(part: Any) -> str:
     return str(part.name) if isinstance(part, keras.Layer) else THE_LOSS
 
 
-def mismatch(specs: Any, error: Exception) -> ParameterError:
+def mismatch(specs: Any, error: Exception) -> UsageError:
     # AutoGraph puts a traceback in front of the message, and Keras its arguments behind it.
     message = re.sub(r'(?m)^\s*(in user code:|File ".*\n.*)\n', "", plain_text(error))
     cause = " ".join(message.partition("Arguments received")[0].split())
-    return ParameterError(
+    return UsageError(
         f"The step fails before any TPU is involved, as it would in fit. {type(error).__name__}: "
         f"{cause[:800]}\nIt was given a batch of {specs}. Check that this matches the model, and "
         "that data is (x, y) if the loss needs labels."

@@ -1,7 +1,6 @@
-"""From a step on JAX to an exported program for a whole slice, without allocating its state."""
+"""From a step on JAX to a program for a whole slice, without allocating its state."""
 
 import contextlib
-import math
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,47 +10,36 @@ import jax
 import keras
 import numpy as np
 
-from nbhelpers._errors import ParameterError
 from tpu_check import layouts
 from tpu_check.compiling import compiler
-from tpu_check.isolation import build_by_calling, with_spares
+from tpu_check.errors import UsageError
+from tpu_check.isolation import build_by_calling, placeholders, with_spares
 from tpu_check.layouts import Layout
-from tpu_check.lowered import THE_LOSS, Lowered, mismatch, plain_text
+from tpu_check.lowered import THE_LOSS, Exported, Lowered, Marks, Traced, mismatch, plain_text
 from tpu_check.report import Finding
 
 WHOLE_SLICE = True
-SMALL_SIZE = 16  # Numbers in a variable, such as a seed, whose value may matter.
 # What JAX raises when a step needs a value, or a shape, that is not known until it runs.
 NEEDS_VALUES = re.compile(
     r"Concretization\w+Error|Tracer\w+ConversionError|NonConcrete\w+Error|Shapes must be 1D"
 )
 
 
-@contextlib.contextmanager
-def _unallocated() -> Iterator[None]:
-    """Each large new variable is one zero, viewed in the variable's shape, and takes no memory.
+def _unallocated(variable: Any) -> None:
+    """One zero, viewed in the variable's shape, which takes no memory.
 
     Building inside `jax.eval_shape` would do the same, but would also turn the constants that
     layers keep, such as positions and masks, into placeholders that the step cannot use.
     """
-    initialise = keras.Variable._initialize_with_initializer
-
-    def initialise_small(variable: Any, initializer: Any) -> None:
-        if math.prod(variable.shape) <= SMALL_SIZE:
-            initialise(variable, initializer)
-        else:
-            variable._initialize_layout()
-            variable._value = np.broadcast_to(np.zeros((), _dtype_of(variable)), variable.shape)
-
-    with mock.patch.object(keras.Variable, "_initialize_with_initializer", initialise_small):
-        yield
+    variable._initialize_layout()
+    variable._value = np.broadcast_to(np.zeros((), _dtype_of(variable)), variable.shape)
 
 
 @contextlib.contextmanager
 def new_model(build: Callable[[], Any]) -> Iterator[Any]:
     before = keras.distribution.distribution()
     try:
-        with _unallocated():
+        with placeholders(_unallocated):
             yield build()
     finally:  # The function may have set one.
         keras.distribution.set_distribution(before)
@@ -62,10 +50,10 @@ def prepared(model: Any, specs: Any) -> Iterator[bool]:
     """A model with every variable that its step needs. Yields whether `fit` could build it."""
     callable_on_batch = model.built or build_by_calling(model, specs)
     if not model.weights:
-        raise ParameterError("The model has no weights yet. Build it, or each of its parts, first.")
+        raise UsageError("The model has no weights yet. Build it, or each of its parts, first.")
     with _without_distribution(), with_spares(model, keep_built=True):
         if not model.optimizer.built:
-            with _unallocated():
+            with placeholders(_unallocated):
                 model.optimizer.build(model.trainable_variables)
         # A custom step may need none of what this builds. Any other meets the fault when traced.
         with contextlib.suppress(Exception), mock.patch.dict(vars(model), built=True):
@@ -91,7 +79,7 @@ def _described(each: Any) -> Any:
     return jax.ShapeDtypeStruct(each.shape, jax.dtypes.canonicalize_dtype(dtype, True))
 
 
-def lower_model(model: Any, specs: Any, layout: Layout) -> Lowered:
+def lower_model(model: Any, specs: Any, layout: Layout) -> Lowered | list[Finding]:
     weights = [*model.trainable_variables, *model.non_trainable_variables]
     axes = [layout.weights.get(id(weight), []) for weight in weights]
     axes += layouts.slot_axes(model.optimizer.variables, weights, layout)
@@ -112,7 +100,7 @@ def _dtype_of(variable: Any) -> Any:
 
 def lower_function(
     step: Callable[..., Any], bound: tuple[Any, ...], specs: Any, layout: Layout
-) -> Lowered:
+) -> Lowered | list[Finding]:
     """`bound` are arguments that go before the batch. Their arrays are the step's state."""
     leaves, structure = jax.tree.flatten(bound)
     is_array = [isinstance(leaf, jax.Array | np.ndarray) for leaf in leaves]
@@ -131,8 +119,8 @@ def lower_function(
 
 def _lower(
     step: Any, state: Any, axes: list[Any], specs: Any, layout: Layout, returns_state: bool
-) -> Lowered:
-    lowered = Lowered()
+) -> Lowered | list[Finding]:
+    marks = Marks()
     flat_state, state_structure = jax.tree.flatten(state)
     flat_batch, batch_structure = jax.tree.flatten(keras.tree.map_structure(_described, specs))
 
@@ -145,34 +133,42 @@ def _lower(
         return jax.tree.leaves(logs), state
 
     try:
-        with lowered.marking(jax.named_scope):
-            traced = jax.jit(flat_step)
-            traced.trace(flat_state, flat_batch)
+        with marks.marking(jax.named_scope):
+            traced = jax.jit(flat_step, keep_unused=True).trace(flat_state, flat_batch)
     except Exception as error:  # The step is the user's code, and can raise anything.
         if not NEEDS_VALUES.search(f"{error!r} {error}"):  # Keras may have changed its type.
             raise mismatch(specs, error) from error
-        lowered.findings.append(_needs_values(error, lowered.failed_in))
-        return lowered
+        return [_needs_values(error, marks.failed_in)]
     try:
-        exported = jax.export.export(traced, platforms=["tpu"])(flat_state, flat_batch)
-        compiler.need_flatbuffers()
-        lowered.step, lowered.text = bytes(exported.serialize()), exported.mlir_module()
+        lowered = traced.lower(lowering_platforms=("tpu",))
     except (NotImplementedError, ValueError) as error:
-        lowered.findings.append(_not_exported(error))
-        return lowered
-    except compiler.CompilerUnavailable as error:
-        lowered.findings.append(error.finding())
-        return lowered
-    lowered.identity = re.sub(r"(?m)^#loc.*\n| loc\(.*?\)(?=[,)\n])", "", lowered.text)
-    lowered.identity += " ".join(type(layer).__name__ for layer in lowered.layers)
-    lowered.plan = {
-        "mesh": list(layout.mesh.values()),
-        "axes": list(layout.mesh),
-        "state": axes,
-        "batch": [[layout.batch_axes]] * len(flat_batch),
-        "returns_state": returns_state,
-    }
-    return lowered
+        if not re.search("callback|debug_print", str(traced.jaxpr)):
+            return [_not_exported(error)]
+        lowered = traced.lower()  # JAX writes a call to Python only for the devices that it has.
+    hlo = lowered.as_text("hlo", debug_info=True)
+
+    def export() -> Exported | Finding:
+        try:
+            with _without_distribution(), marks.marking(jax.named_scope):
+                exporter = jax.export.export(jax.jit(flat_step), platforms=["tpu"])
+                exported = exporter(flat_state, flat_batch)
+            compiler.need_flatbuffers()
+            step, text = bytes(exported.serialize()), exported.mlir_module()
+        except (NotImplementedError, ValueError) as error:
+            return _not_exported(error)
+        identity = re.sub(r"(?m)^#loc.*\n| loc\(.*?\)(?=[,)\n])", "", text)
+        identity += " ".join(type(layer).__name__ for layer in marks.layers)
+        plan = {
+            "mesh": list(layout.mesh.values()),
+            "axes": list(layout.mesh),
+            "state": axes,
+            "batch": [[layout.batch_axes]] * len(flat_batch),
+            "returns_state": returns_state,
+        }
+        return Exported(step, text, identity, plan)
+
+    batch = slice(len(flat_state), None)
+    return Lowered(marks, Traced(hlo, batch, layout.mesh, layout.batch_axes, axes), export)
 
 
 def _needs_values(error: Exception, layer: str | None) -> Finding:
@@ -186,7 +182,7 @@ def _needs_values(error: Exception, layer: str | None) -> Finding:
 
 def _not_exported(error: Exception) -> Finding:
     said = plain_text(error)[:300]
-    if "callback" in said:
+    if "callback" in said or "specified backend" in said:
         message = (
             "The step calls back into Python, which a TPU allows but preflight cannot compile."
         )

@@ -1,4 +1,4 @@
-"""From one replica's step on TensorFlow to StableHLO, which the TPU compiler reads."""
+"""From one replica's step on TensorFlow to XLA's program for it."""
 
 import contextlib
 import functools
@@ -11,10 +11,10 @@ import keras
 import tensorflow as tf
 from tensorflow.python.framework import kernels
 
-from nbhelpers._errors import ParameterError
-from tpu_check.isolation import build_by_calling, given_metrics, with_spares
+from tpu_check.errors import UsageError
+from tpu_check.isolation import build_by_calling, given_metrics, placeholders, with_spares
 from tpu_check.layouts import Layout
-from tpu_check.lowered import LAYER_MARK, THE_LOSS, Lowered, mismatch
+from tpu_check.lowered import LAYER_MARK, THE_LOSS, Exported, Lowered, Marks, Traced, mismatch
 from tpu_check.report import Finding
 
 WHOLE_SLICE = False
@@ -27,16 +27,27 @@ NO_XLA = Finding(
 )
 
 
+def _unallocated() -> contextlib.AbstractContextManager[None]:
+    """New variables of one shape share memory that is never written, and so never resident."""
+
+    @functools.cache
+    def untouched(shape: tuple[int, ...], dtype: str) -> Any:
+        is_float = dtype in ("float32", "bfloat16", "float16")
+        return tf.raw_ops.Empty(shape=shape, dtype=dtype) if is_float else tf.zeros(shape, dtype)
+
+    return placeholders(lambda new: new._initialize(untouched(tuple(new.shape), new.dtype)))
+
+
 @contextlib.contextmanager
 def new_model(build: Callable[[], Any]) -> Iterator[Any]:
     _check_scope()
-    with tf.device("/CPU:0"):
+    with tf.device("/CPU:0"), _unallocated():
         yield build()
 
 
 def _check_scope() -> None:
     if tf.distribute.has_strategy():
-        raise ParameterError("Call preflight outside `with strategy.scope():`.")
+        raise UsageError("Call preflight outside `with strategy.scope():`.")
 
 
 @contextlib.contextmanager
@@ -56,19 +67,20 @@ def prepared(model: Any, specs: Any) -> Iterator[bool]:
                 undo.enter_context(mock.patch.dict(vars(variable), _value=plain))
         undo.enter_context(with_spares(model))
         if type(model).train_step is keras.Model.train_step and callable_on_batch:
-            model.optimizer.build(model.trainable_variables)  # Any other step builds its own.
+            with _unallocated():  # Any other step builds its own.
+                model.optimizer.build(model.trainable_variables)
         yield callable_on_batch
 
 
-def lower_model(model: Any, specs: Any, layout: Layout) -> Lowered:
+def lower_model(model: Any, specs: Any, layout: Layout) -> Lowered | list[Finding]:
     return lower_function(model.train_step, (), specs, layout)
 
 
 def lower_function(
     step: Callable[..., Any], bound: tuple[Any, ...], specs: Any, layout: Layout
-) -> Lowered:
+) -> Lowered | list[Finding]:
     _check_scope()
-    lowered = Lowered()
+    marks = Marks()
     flat_specs = [
         tf.TensorSpec(spec.shape, spec.dtype) for spec in keras.tree.flatten(specs) if spec
     ]
@@ -79,34 +91,38 @@ def lower_function(
         batch = [spec and next(tensors) for spec in keras.tree.flatten(specs)]
         return step(*bound, keras.tree.pack_sequence_as(specs, batch))
 
-    with (
-        lowered.marking(tf.name_scope, tf.autograph.experimental.do_not_convert),
-        tf.device("/CPU:0"),
-    ):
+    @contextlib.contextmanager
+    def tracing() -> Iterator[None]:
+        as_written = tf.autograph.experimental.do_not_convert
+        with marks.marking(tf.name_scope, as_written), tf.device("/CPU:0"):
+            yield
+
+    def export() -> Exported:
+        with tracing():
+            text = _portable(program_as(stage="stablehlo"))
+        return Exported(text.encode(), text, identity=text)
+
+    with tracing():
         try:
             traced = preflight_step.get_concrete_function(*flat_specs)
         except Exception as error:  # The step is the user's code, and can raise anything.
             if not re.search(r"symbolic (tf\.)?[Tt]ensor|'SymbolicTensor' .* 'numpy'", str(error)):
                 raise mismatch(specs, error) from error
             message = "The step needs a tensor's value while it is being compiled."
-            lowered.findings.append(
-                Finding(lowered.failed_in, message, _fix(["PyFunc"], lowered.failed_in))
-            )
-            return lowered
+            return [Finding(marks.failed_in, message, _fix(["PyFunc"], marks.failed_in))]
         if any(isinstance(v, tf.distribute.DistributedValues) for v in traced.variables):
-            raise ParameterError(
+            raise UsageError(
                 "The step uses variables made in a strategy's scope. Build them outside it, or "
                 "pass the compiled model instead of a function."
             )
         try:
-            text = preflight_step.experimental_get_compiler_ir(*flat_specs)(stage="stablehlo")
+            program_as = preflight_step.experimental_get_compiler_ir(*flat_specs)
+            hlo = program_as(stage="hlo")
         except (ValueError, RuntimeError, tf.errors.OpError) as error:
             graph = traced.graph.as_graph_def()
-            lowered.findings = _explain(str(error), graph, lowered) if _has_xla() else [NO_XLA]
-        else:
-            lowered.text = lowered.identity = _portable(text)
-            lowered.step = lowered.text.encode()
-    return lowered
+            return _explain(str(error), graph, marks) if _has_xla() else [NO_XLA]
+    batch = slice(len(flat_specs))
+    return Lowered(marks, Traced(hlo, batch, layout.mesh, layout.batch_axes, None), export)
 
 
 @functools.cache
@@ -136,20 +152,20 @@ def _portable(text: str) -> str:
     return re.sub(r"@([\w.$-]+)", lambda found: "@" + renamed.get(found[1], found[1]), text)
 
 
-def _explain(error: str, graph: Any, lowered: Lowered) -> list[Finding]:
+def _explain(error: str, graph: Any, marks: Marks) -> list[Finding]:
     """XLA names only the first op that it lacks; its kernel registry knows the rest."""
     missing: dict[str | None, list[str]] = {}
     for name, op in _ops(graph.node, {f.signature.name: f for f in graph.library.function}):
         registered = kernels.get_registered_kernels_for_op(op).kernel
         if op != "Placeholder" and not any("XLA" in kernel.device_type for kernel in registered):
-            missing.setdefault(lowered.layer_at(name), []).append(op)
+            missing.setdefault(marks.layer_at(name), []).append(op)
     findings = [
         Finding(layer, f"XLA cannot compile {', '.join(dict.fromkeys(ops))}.", _fix(ops, layer))
         for layer, ops in missing.items()
     ]
     summary = error.removeprefix("Failed getting HLO text: ").split("\n")[0][:400]
     fix = "Use fixed shapes and numeric types here, or move this work into tf.data."
-    return findings or [Finding(lowered.layer_at(error), f"XLA rejected the step: {summary}", fix)]
+    return findings or [Finding(marks.layer_at(error), f"XLA rejected the step: {summary}", fix)]
 
 
 def _ops(nodes: Any, functions: dict[str, Any], caller: str = "") -> Iterator[tuple[str, str]]:

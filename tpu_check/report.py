@@ -1,10 +1,20 @@
 """A preflight report, and how it reads as text, HTML and JSON."""
 
-from dataclasses import asdict, dataclass, field
+import textwrap
+from dataclasses import asdict, dataclass, field, replace
 from html import escape
 from typing import Any
 
-OMITTED = "input, calls from the host, and loop overhead"
+RED, AMBER, GREEN = "#c8402f", "#b06f10", "#2f9464"
+HEADINGS = {
+    "passes": ("compiles and fits", GREEN),
+    "likely passes": ("likely passes", GREEN),
+    "too close to call": ("TOO CLOSE TO CALL", AMBER),
+    "likely fails": ("LIKELY FAILS", RED),
+    "fails": ("DOES NOT PASS", RED),
+    "not checked": ("NOT FULLY CHECKED, and no fault found", AMBER),
+}
+TEXT_WIDTH, LABEL_WIDTH = 100, 19
 
 
 @dataclass(frozen=True)
@@ -14,13 +24,21 @@ class Finding:
     fix: str
     severity: str = "error"  # Or "warning", which leaves the report ok.
     limit: bool = False  # Whether it is a limit of preflight or this machine, and not the model's.
+    certain: bool = True  # False if it rests on the estimate.
 
 
 @dataclass(frozen=True)
 class Remedy:
     name: str
-    saves_bytes: int  # At most, for one replica, and an estimate.
+    saves_bytes: int  # For one replica, and an estimate.
     how: str
+    hbm_bytes: int | None = None  # What the step would then need.
+    verdict: str | None = None  # What its estimate would then be.
+
+    def __repr__(self) -> str:
+        if self.hbm_bytes is None:  # In a report that an earlier release stored.
+            return f"{self.name}, up to about {size_text(self.saves_bytes)} less. {self.how}"
+        return f"{self.name}: about {size_text(self.hbm_bytes)}, {self.verdict}. {self.how}"
 
 
 @dataclass(frozen=True)
@@ -53,6 +71,11 @@ def _milliseconds(seconds: float) -> str:
     return f"{_rounded(1000 * seconds)} ms"
 
 
+def _duration(hours: float) -> str:
+    count, unit = (hours, "hours") if hours >= 1 else (60 * hours, "minutes")
+    return f"{_rounded(count)} {unit}" if hours >= 1 / 60 else f"{_rounded(3600 * hours)} seconds"
+
+
 @dataclass
 class Report:
     """Memory, FLOPs and tensors are for one replica. None means that a figure is not known."""
@@ -80,7 +103,10 @@ class Report:
     peak_fraction: float | None = None
     flops_per_byte: float | None = None
     ridge_flops_per_byte: float | None = None
-    argument_bytes: int | None = None  # The compiler's own count of the state and the batch.
+    argument_bytes: int | None = None  # The state and the batch.
+    evidence: str | None = None  # Where the memory's figure is from: "compiled" or "estimated".
+    hbm_range_bytes: tuple[int, int] | None = None  # Of an estimate.
+    estimated_hours: float | None = None
 
     @property
     def ok(self) -> bool:
@@ -88,47 +114,67 @@ class Report:
 
     @property
     def verdict(self) -> str:
-        """Either "passes" or "fails", or "not checked" if a limit of ours stood in the way."""
-        if any(each.severity == "error" and not each.limit for each in self.findings):
-            return "fails"
+        """Only the compiler "passes" a step, and only a certain fault "fails" it.
+
+        An estimate says "likely passes", "too close to call" or "likely fails". With neither, a
+        limit of ours stood in the way, and the step is "not checked".
+        """
+        faults = [each for each in self.findings if each.severity == "error" and not each.limit]
+        if faults:
+            return "fails" if any(each.certain for each in faults) else "likely fails"
+        if self.hbm_range_bytes:
+            has_room = self.hbm_range_bytes[1] <= self.hbm_limit_bytes
+            return "likely passes" if has_room else "too close to call"
         return "passes" if self.compiled else "not checked"
+
+    @property
+    def state_bytes(self) -> int:
+        """The weights and the optimizer's state, which stay from step to step."""
+        return (self.weight_bytes or 0) + (self.optimizer_bytes or 0)
+
+    def with_findings(self, *findings: Finding) -> "Report":
+        return replace(self, findings=[*self.findings, *findings])
 
     def to_dict(self) -> dict[str, Any]:
         return {"ok": self.ok, "verdict": self.verdict, **asdict(self)}
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Report":
-        report = cls(
-            **{key: value for key, value in stored.items() if key not in ("ok", "verdict")}
-        )
-        report.findings = [Finding(**each) for each in stored["findings"]]
-        report.remedies = [Remedy(**each) for each in stored["remedies"]]
+        fields = {key: value for key, value in stored.items() if key not in ("ok", "verdict")}
+        fields["findings"] = [Finding(**each) for each in stored["findings"]]
+        fields["remedies"] = [Remedy(**each) for each in stored["remedies"]]
         for name in ("largest_tensors", "most_padded_tensors"):
-            tensors = [Tensor(**each | {"shape": tuple(each["shape"])}) for each in stored[name]]
-            setattr(report, name, tensors)
-        return report
+            fields[name] = [
+                Tensor(**each | {"shape": tuple(each["shape"])}) for each in stored[name]
+            ]
+        if stored.get("hbm_range_bytes"):
+            fields["hbm_range_bytes"] = tuple(stored["hbm_range_bytes"])
+        return cls(**fields)
 
     def _heading(self) -> str:
-        verdict = {"passes": "compiles and fits", "fails": "DOES NOT PASS"}
         return (
             f"{self.tpu} on {self.backend}, batch {self.batch_size:,} over {self.replicas} "
-            f"replica(s): {verdict.get(self.verdict, 'NOT FULLY CHECKED, and no fault found')}"
+            f"replica(s): {HEADINGS[self.verdict][0]}"
         )
 
     def _memory_lines(self) -> list[str]:
-        lines = ["not checked"]
+        lines = []
         if self.hbm_bytes is not None:
-            amount = ("" if self.compiled else "at least ") + size_text(self.hbm_bytes)
-            lines = [f"{amount} of {size_text(self.hbm_limit_bytes)} on each replica"]
+            how = "about " if self.hbm_range_bytes else "" if self.compiled else "at least "
+            amount, limit = size_text(self.hbm_bytes), size_text(self.hbm_limit_bytes)
+            lines.append(f"{how}{amount} of {limit} on each replica")
+        if self.hbm_range_bytes:
+            low, high = map(size_text, self.hbm_range_bytes)
+            lines.append(f"an estimate, not compiled: probably between {low} and {high}")
         if self.weight_bytes is not None and self.optimizer_bytes is not None:
             parts = {"weights": self.weight_bytes, "optimizer": self.optimizer_bytes}
-            if self.hbm_bytes is not None:
-                parts["the rest"] = max(self.hbm_bytes - sum(parts.values()), 0)
+            if (rest := (self.hbm_bytes or 0) - sum(parts.values())) > 0:
+                parts["the rest"] = rest
             lines.append(", ".join(f"{name} {size_text(size)}" for name, size in parts.items()))
         return lines
 
     def _speed_rows(self) -> list[tuple[str, list[str]]]:
-        work, exchange, time = [], [], []
+        work, exchange, time, quota = [], [], [], []
         if self.flops is not None:
             work.append(f"{_rounded(self.flops / 1e9)} GFLOP a step on each replica")
         if self.flops_per_byte is not None:
@@ -145,8 +191,10 @@ class Report:
                 f"{_milliseconds(self.estimated_step_seconds)}, at {percent}% "
                 "of the chip's peak: an estimate, not a measurement"
             )
-            time.append(f"It omits {OMITTED}.")
-        return [("Work", work), ("Communication", exchange), ("Step time", time)]
+            time.append("It omits the input pipeline and the calls from Python.")
+        if self.estimated_hours is not None:
+            quota.append(f"about {_duration(self.estimated_hours)}, if nothing waits for input")
+        return [("Work", work), ("Communication", exchange), ("Step time", time), ("Run", quota)]
 
     def _rows(self) -> list[tuple[str, list[str]]]:
         rows = [("Memory", self._memory_lines())]
@@ -163,23 +211,25 @@ class Report:
             where = f"In {finding.layer}: " if finding.layer else ""
             lines = [where + finding.message, f"Fix: {finding.fix}"]
             rows.append((finding.severity.capitalize(), lines))
-        remedies = [
-            f"{each.name}, up to about {size_text(each.saves_bytes)}. {each.how}"
-            for each in self.remedies
-        ]
-        return [(name, lines) for name, lines in (*rows, ("Would save", remedies)) if lines]
+        rows.append(("Remedies", list(map(repr, self.remedies))))
+        return [(name, lines) for name, lines in rows if lines]
 
     def __repr__(self) -> str:
-        rows = [f"  {name:<17}" + f"\n{'':<19}".join(lines) for name, lines in self._rows()]
-        return "\n".join([self._heading(), *rows])
+        text = [self._heading()]
+        for name, lines in self._rows():
+            for number, line in enumerate(lines):
+                label = ("" if number else f"  {name}").ljust(LABEL_WIDTH)
+                wrapper = textwrap.TextWrapper(TEXT_WIDTH, label, " " * (LABEL_WIDTH + 2))
+                text.append(wrapper.fill(line))
+        return "\n".join(text)
 
     def _repr_html_(self) -> str:
-        colour = {"passes": "#2f9464", "fails": "#c8402f"}.get(self.verdict, "#b06f10")
+        colour = HEADINGS[self.verdict][1]
         bar = ""
         if self.hbm_bytes is not None:
             percent = min(100 * self.hbm_bytes / self.hbm_limit_bytes, 100)
             bar = (
-                '<div title="Memory used" style="width:22em;background:#8884;margin:.5em 0">'
+                '<div title="Memory used" style="max-width:22em;background:#8884;margin:.5em 0">'
                 f'<div style="width:{percent:.1f}%;min-width:2px;height:1em;background:{colour}">'
                 "</div></div>"
             )

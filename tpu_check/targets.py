@@ -1,11 +1,12 @@
-"""The TPU slices that a step can be compiled for, by Google's names."""
+"""The TPU slices that a step can be checked for, by Google's names."""
 
+import difflib
 import math
 import re
 from dataclasses import dataclass
 from typing import Any
 
-from nbhelpers._errors import ParameterError, suggestion
+from tpu_check.errors import UsageError
 
 GIB = 2**30
 
@@ -21,17 +22,18 @@ class Chip:
     peak_flops: float  # In bfloat16.
     hbm_bytes_per_second: float
     link_bytes_per_second: float  # One way, between two chips.
-    paired_cores: bool = False  # Whether two cores act as one replica.
+    cores: int = 1  # Two where a pair of them acts as one replica.
+    matrix_side: int = 128
 
 
 CHIPS = {
     "v2": Chip("v2", 2, 7.48, 0.7e9, 23e12, 0.358e12, 6e10),
     "v3": Chip("v3", 2, 15.48, 0.94e9, 61.5e12, 0.45e12, 1e11),
-    "v4": Chip("v4", 1, 30.75, 1.05e9, 275e12, 1.2e12, 4.5e10, paired_cores=True),
+    "v4": Chip("v4", 1, 30.75, 1.05e9, 275e12, 1.2e12, 4.5e10, cores=2),
     "v5e": Chip("v5e", 1, 15.75, 1.5e9, 197e12, 0.81e12, 4.5e10),
-    "v5p": Chip("v5", 1, 95.74, 1.75e9, 459e12, 2.765e12, 9e10, paired_cores=True),
-    "v6e": Chip("v6e", 1, 31.25, 1.75e9, 920e12, 1.6e12, 9e10),
-    "tpu7x": Chip("tpu7x", 2, 94.75, 2.2e9, 1155e12, 3.7e12, 9e10),
+    "v5p": Chip("v5", 1, 95.74, 1.75e9, 459e12, 2.765e12, 9e10, cores=2),
+    "v6e": Chip("v6e", 1, 31.25, 1.75e9, 920e12, 1.6e12, 9e10, matrix_side=256),
+    "tpu7x": Chip("tpu7x", 2, 94.75, 2.2e9, 1155e12, 3.7e12, 9e10, matrix_side=256),
 }
 _FLAT = [(2, 2), (2, 4), (4, 4), (4, 8), (8, 8), (8, 16), (16, 16)]
 _SOLID = [(2, 2, 1), (2, 2, 2), (2, 2, 4), (2, 4, 4), (4, 4, 4), (4, 4, 8), (4, 4, 12), (4, 8, 8)]
@@ -78,7 +80,7 @@ class Target:
         """The arguments that describe this slice to the compiler."""
         name = f"{self.chip.compiler_name}:{'x'.join(map(str, self.shape))}"
         options: dict[str, Any] = {"chips_per_host_bounds": (1, 1, 1)} if self.chips == 1 else {}
-        if self.chip.paired_cores:
+        if self.chip.cores == 2:
             options["chip_config_name"] = "megacore"
         return {"topology_name": name, **options}
 
@@ -88,10 +90,9 @@ class Target:
             return min(self.shape) >= 4  # Slices made of whole 4 x 4 x 4 cubes.
         return length == (32 if self.generation == "v3" else 16)
 
-    def next_larger(self) -> "Target | None":
+    def larger(self) -> list["Target"]:
         shapes = SHAPES[self.generation]
-        larger = shapes[shapes.index(self.shape) + 1 :]
-        return Target(self.generation, larger[0]) if larger else None
+        return [Target(self.generation, shape) for shape in shapes[shapes.index(self.shape) + 1 :]]
 
 
 TARGETS = {
@@ -104,7 +105,7 @@ TARGETS = {
 
 def find_target(name: Any, argument: str = "tpu") -> Target:
     if not isinstance(name, str):
-        raise ParameterError(
+        raise UsageError(
             f"{argument} must name a slice, such as 'v5e-8', and is {type(name).__name__}. "
             "Arrays go in data=(x, y)."
         )
@@ -113,14 +114,16 @@ def find_target(name: Any, argument: str = "tpu") -> Target:
         return TARGETS[wanted]
     generation, _, size = wanted.partition("-")
     if generation not in CHIPS:
-        raise ParameterError(
-            f"{argument}={name!r} is not a TPU slice.{suggestion(wanted, TARGETS)} A name is a "
+        near = difflib.get_close_matches(wanted, TARGETS, n=1)
+        suggestion = f" Did you mean {near[0]!r}?" if near else ""
+        raise UsageError(
+            f"{argument}={name!r} is not a TPU slice.{suggestion} A name is a "
             f"generation ({', '.join(CHIPS)}) and a size, as in v3-8, v5e-1 or v6e-8."
         )
     family = [each for each in TARGETS if TARGETS[each].generation == generation]
     if re.fullmatch(r"\d+", size):
         smaller = [each for each in family if int(each.partition("-")[2]) < int(size)]
         family = smaller[-1:] + family[len(smaller) :][:1]
-    raise ParameterError(
+    raise UsageError(
         f"{argument}={name!r} is not a slice of up to 256 chips. The nearest: {', '.join(family)}."
     )

@@ -11,8 +11,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from nbhelpers._preflight import preflight
 from nbhelpers.exercises.marking import Answer, Trial, Trials
-from tpu_check.check import preflight
 
 
 def read_digit(answer: Answer) -> Trials:

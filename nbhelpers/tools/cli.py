@@ -74,11 +74,18 @@ def build_parser() -> argparse.ArgumentParser:
     export.add_argument("--repo", metavar="OWNER/NAME", help="install from this GitHub repository")
     export.set_defaults(command=_export)
 
-    check = commands.add_parser("preflight", help="compile a model's training step for a TPU")
+    check = commands.add_parser("preflight", help="say whether a model would train on a TPU")
     check.add_argument("model", type=Path, metavar="MODEL.keras", help="saved after compile()")
     check.add_argument("--tpu", default="v5e-8", help="the target (default: v5e-8)")
     check.add_argument("--batch-size", type=int, default=1024, metavar="N", help="global batch")
     check.add_argument("--find-max-batch", action="store_true", help="find the largest that fits")
+    check.add_argument(
+        "--method",
+        choices=["auto", "estimate", "compile"],
+        default="auto",
+        help="auto uses the TPU compiler if it is installed, and else estimates",
+    )
+    check.add_argument("--examples", type=int, metavar="N", help="in all epochs, to give the hours")
     check.add_argument("--timeout", type=float, default=600, metavar="S", help="for one compile")
     check.add_argument("--loss", metavar="NAME", help="for a model saved without compile()")
     check.add_argument("--optimizer", metavar="NAME", help="likewise (default: adam)")
@@ -176,6 +183,8 @@ def _preflight(arguments: argparse.Namespace) -> int:
             tpu=arguments.tpu,
             batch_size=arguments.batch_size,
             find_max_batch=arguments.find_max_batch,
+            method=arguments.method,
+            examples=arguments.examples,
             timeout=arguments.timeout,
             imports=arguments.imports,
             loss=arguments.loss,

@@ -13,6 +13,7 @@ from nbhelpers._errors import ParameterError
 from nbhelpers.runtime import environment
 from nbhelpers.runtime.diagnosis import choose_backend
 from nbhelpers.runtime.machine import inspect_machine
+from tpu_check.errors import UsageError
 from tpu_check.report import Report
 from tpu_check.targets import find_target
 
@@ -25,7 +26,10 @@ def preflight_file(
     optimizer: str | None = None,
     **options: Any,
 ) -> Report:
-    find_target(tpu, "--tpu")
+    try:
+        find_target(tpu, "--tpu")  # Now, and not after Keras has loaded.
+    except UsageError as error:
+        raise ParameterError(str(error)) from None
     # Only .keras has a safe mode: the older .h5 format runs whatever code it holds.
     if path.suffix != ".keras" or not zipfile.is_zipfile(path):
         raise ParameterError(f"{path} is not a .keras file. Write one with model.save('m.keras').")
@@ -37,7 +41,7 @@ def preflight_file(
     with environment.without_import_banner():
         import keras
 
-    from tpu_check.check import preflight
+    from nbhelpers._preflight import preflight
 
     importlib.import_module("nbhelpers.training.optimizer")  # Registers FusedAdam with Keras.
     defined = {name: value for file in imports for name, value in _run(file).items()}

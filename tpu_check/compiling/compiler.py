@@ -12,12 +12,15 @@ import sys
 import tempfile
 import time
 import zlib
+from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from nbhelpers.runtime.machine import inspect_machine
 from tpu_check.report import Finding
 from tpu_check.targets import Target
+
+if TYPE_CHECKING:
+    from tpu_check.lowered import Exported
 
 PINS = {"jax": "0.10.2", "libtpu": "0.0.42.1"}  # Other pairs crash, or have other interfaces.
 REQUIREMENTS = [f"{name}=={version}" for name, version in PINS.items()]
@@ -29,7 +32,7 @@ class CompilerUnavailable(Exception):
 
     def finding(self) -> Finding:
         reason, fix = self.args
-        return Finding(None, f"Memory was not checked: {reason}.", fix, "warning", limit=True)
+        return Finding(None, f"The step was not compiled: {reason}.", fix, "warning", limit=True)
 
 
 class CompilerFailed(Exception):
@@ -41,15 +44,15 @@ def cache_folder() -> Path:
     return Path(os.getenv("NBHELPERS_CACHE_DIR") or default).expanduser().resolve()
 
 
-def compile_for(target: Target, lowered: Any, timeout: float) -> dict[str, Any]:
-    """The worker's answer for a lowered step."""
-    request = json.dumps({"topology": target.topology, "plan": lowered.plan})
-    content = "\n".join([*REQUIREMENTS, WORKER.read_text(), request, lowered.identity])
+def compile_for(target: Target, exported: "Exported", timeout: float) -> dict[str, Any]:
+    """The worker's answer for an exported step."""
+    request = json.dumps({"topology": target.topology, "plan": exported.plan})
+    content = "\n".join([*REQUIREMENTS, WORKER.read_text(), request, exported.identity])
     cached = cache_folder() / "preflight" / f"{hashlib.sha256(content.encode()).hexdigest()}.gz"
     with contextlib.suppress(OSError, EOFError, ValueError, zlib.error):  # Absent or damaged.
         return dict(json.loads(gzip.decompress(cached.read_bytes())))
 
-    answer = _run_worker(target, request, lowered.step, timeout)
+    answer = _run_worker(target, request, exported.step, timeout)
     with contextlib.suppress(OSError):  # A cache that cannot be written only costs time.
         cached.parent.mkdir(parents=True, exist_ok=True)
         cached.write_bytes(gzip.compress(answer, compresslevel=1))
@@ -115,18 +118,38 @@ def need_flatbuffers() -> None:
         sys.path += search_path.values()  # Last, so it supplies only what the host lacks.
 
 
+def is_within_reach() -> bool:
+    """Whether this machine has a libtpu, or is a disposable runtime that can be given one."""
+    return _is_linux_on_x86() and ("libtpu" in _installed() or _is_hosted())
+
+
+def _is_linux_on_x86() -> bool:
+    return (platform.system(), platform.machine()) == ("Linux", "x86_64")
+
+
+def _is_hosted() -> bool:
+    on_kaggle = bool(os.getenv("KAGGLE_KERNEL_RUN_TYPE") or os.getenv("ISTPUVM"))
+    return on_kaggle or "COLAB_RELEASE_TAG" in os.environ or "COLAB_TPU_1VM" in os.environ
+
+
+def _installed() -> dict[str, str]:
+    versions = {}
+    for name in PINS:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions
+
+
 def _interpreter() -> tuple[list[str], dict[str, str]]:
     """How to start a Python that has the pinned pair: its command, and extra variables."""
-    if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
+    if not _is_linux_on_x86():
         raise CompilerUnavailable(
             "the TPU compiler exists only for Linux on x86-64",
             "Run this check there, for instance on a Colab CPU runtime.",
         )
-    machine = inspect_machine()
-    matches = [machine.packages[name] == PINS[name] for name in PINS if name in machine.packages]
-    if matches == [True, True] and importlib.util.find_spec("flatbuffers"):
+    if _installed() == PINS and importlib.util.find_spec("flatbuffers"):
         return [sys.executable, "-P"], {}
-    if "libtpu" not in machine.packages and not machine.hosted:
+    if not is_within_reach():
         raise CompilerUnavailable(
             "the TPU compiler, an optional extra, is not installed",
             f"Run: python -m pip install {' '.join(REQUIREMENTS)}",

@@ -1,11 +1,11 @@
 """Models that other people have timed on TPUs, rebuilt in Keras from their descriptions."""
 
+from functools import partial
 from typing import Any
 
 import keras
+import numpy as np
 from keras import layers, ops
-
-import nbhelpers
 
 RESNET_BLOCKS = {50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3)}
 
@@ -49,10 +49,21 @@ def resnet(depth: int, side: int, policy: str, rs: bool = False) -> Any:
     return model
 
 
-def wide_cnn() -> Any:
-    model = nbhelpers.build_model("wide_cnn")
-    model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+def efficientnet_b6(side: int) -> Any:
+    keras.config.set_dtype_policy("mixed_bfloat16")
+    options = {"weights": None, "classifier_activation": None, "input_shape": (side, side, 3)}
+    model = keras.applications.EfficientNetB6(**options)
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(keras.optimizers.RMSprop(momentum=0.9), loss)
+    keras.config.set_dtype_policy("float32")
     return model
+
+
+def product(side: int) -> dict[str, Any]:
+    """Preflight's arguments for one product of two square matrices."""
+    square = np.broadcast_to(np.zeros((), "bfloat16"), (side, side))
+    step = partial(lambda right, left: left.astype(right.dtype) @ right, square)
+    return {"model": step, "data": square}
 
 
 def _normed(x: Any) -> Any:
