@@ -106,8 +106,14 @@ def bars(
             bar.set(facecolor="white", edgecolor=RED, hatch="//")
     labels = [missing if v is None else f"{v:,.{digits}f}" for v in values.values()]
     axes.bar_label(drawn, labels, padding=4)
+    sizes = [value for value in values.values() if value]
+    if sizes and 0 < 50 * min(sizes) < max(sizes):  # Or the shortest bar would vanish.
+        axes.set_xscale("log")
+        axes.set_xlim(min(sizes) / 10, max(sizes) * 8)
+        unit += ", on a log scale"
+    else:
+        axes.margins(x=0.15)
     axes.set_xlabel(unit)
-    axes.margins(x=0.15)
     axes.invert_yaxis()
     read_out = "; ".join(f"{name}: {label}" for name, label in zip(values, labels, strict=True))
     _show(f"{title}. A bar chart, in {unit}. {read_out}.")

@@ -27,7 +27,6 @@ RETURNED = {
     "Run": "train",
     "Score": "score",
     "Processes": "start_processes",
-    "Report": "preflight",
 }
 
 
@@ -79,9 +78,9 @@ def python_page() -> str:
         lines += [name, "-" * len(name), "", f".. automodule:: nbhelpers.{name}"]
         lines += ["   :members:", "   :undoc-members:", ""]
     lines += ["What the functions return", "-------------------------", ""]
-    for name, function in RETURNED.items():
-        lines += [f".. autoclass:: {getattr(nbhelpers, function).__module__}.{name}()"]
-        lines += ["   :members:", "   :undoc-members:", ""]
+    returned = [f"{getattr(nbhelpers, each).__module__}.{name}" for name, each in RETURNED.items()]
+    for name in (*returned, "tpu_check.report.Report"):
+        lines += [f".. autoclass:: {name}()", "   :members:", "   :undoc-members:", ""]
     return "\n".join(lines)
 
 

@@ -1,6 +1,7 @@
 """Build each supported stack of versions in .compat/, and run the lessons in it."""
 
 import argparse
+import importlib.util
 import json
 import os
 import shutil
@@ -14,9 +15,15 @@ from typing import Any
 from nbhelpers.data.datasets import SAMPLES
 from nbhelpers.lesson.course import JAX_COUNTERPARTS
 from nbhelpers.runtime.environment import OFFLINE
-from nbhelpers.tools.lessons import all_lessons, find_notebook
+from nbhelpers.tools.lessons import all_lessons, declared_parameters, find_notebook
 
 ROOT = Path(__file__).resolve().parents[1]
+# The stacks get a libtpu only if `make compiler` has shown that the package index offers one.
+HAS_COMPILER = importlib.util.find_spec("libtpu") is not None
+NEEDS_LIBTPU = (
+    "Skipped, because they need libtpu itself: the compiler's second opinion in lessons 10 and 14, "
+    "which estimated instead, and doctor on colab-tpu. Run `make compiler` first to include them."
+)
 PROTOBUF_5 = ["protobuf==5.29.6", "tensorflow-metadata==1.17.2"]
 STACKS = {
     "latest": ("3.11", ["tensorflow==2.22.0", "keras==3.16.0", "jax==0.10.2", "libtpu==0.0.42.1"]),
@@ -55,7 +62,7 @@ def find_python(version: str) -> str:
 
 
 def make_environment(
-    folder: Path, version: str, requirements: list[str], libtpu: bool = True
+    folder: Path, version: str, requirements: list[str], libtpu: bool = HAS_COMPILER
 ) -> Path:
     """Create or update a virtual environment, and return its Python."""
     requirements = [each for each in requirements if libtpu or not each.startswith("libtpu")]
@@ -121,6 +128,8 @@ def run_colab_tpu(lessons: list[str], libtpu: bool) -> bool:
         on_jax = name not in JAX_COUNTERPARTS
         # JAX would try to open the chip, which is only a description.
         parameters = ["-p", "device", "cpu"] if on_jax else []
+        if not libtpu and "preflight_method" in declared_parameters(lesson):
+            parameters += ["-p", "preflight_method", "estimate"]  # Or it would install a compiler.
         ok = succeeds(name, "papermill", export, lesson.name, *parameters)
         if ok:
             results = json.loads((folder / "outputs" / name / "results.json").read_text())
@@ -134,7 +143,6 @@ def run_colab_tpu(lessons: list[str], libtpu: bool) -> bool:
         )
         passed.append(ok)
     if not libtpu:
-        print("colab-tpu: doctor NOT CHECKED, since it judges libtpu", flush=True)
         return all(passed)
     variables["PYTHONPATH"] = str(ROOT)
     passed.append(succeeds("doctor", "nbhelpers", "doctor"))
@@ -148,15 +156,15 @@ def main() -> int:
     runners: dict[str, Any] = {name: partial(run_stack, name) for name in STACKS}
     runners["colab-tpu"] = run_colab_tpu
     parser.add_argument("--stack", action="append", choices=runners, help="default: all")
-    partial_check = "a partial check, for a package index that does not offer libtpu"
-    parser.add_argument("--without-libtpu", dest="libtpu", action="store_false", help=partial_check)
+    parser.add_argument("--without-libtpu", action="store_true", help="even after `make compiler`")
     arguments = parser.parse_args()
+    libtpu = HAS_COMPILER and not arguments.without_libtpu
     stacks = arguments.stack or list(runners)
     # Side by side, because a lesson spends much of its time tracing on one core.
     with ThreadPoolExecutor() as pool:
-        passed = list(
-            pool.map(lambda name: runners[name](arguments.lessons, arguments.libtpu), stacks)
-        )
+        passed = list(pool.map(lambda name: runners[name](arguments.lessons, libtpu), stacks))
+    if not libtpu:
+        print(NEEDS_LIBTPU)
     return 0 if all(passed) else 1
 
 

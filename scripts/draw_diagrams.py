@@ -10,8 +10,6 @@ import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.patches import FancyBboxPatch, Rectangle
 
-from tpu_check.targets import CHIPS
-
 FOLDER = Path(__file__).resolve().parents[1] / "notebooks" / "diagrams"
 BLUE, ORANGE, GREEN, GREY, INK = "#cfe0f5", "#fbe0bb", "#cdebdc", "#eef0f3", "#26303a"
 STRONG_BLUE, STRONG_ORANGE, RED = "#2a6fbb", "#e08a1e", "#c8402f"
@@ -145,34 +143,8 @@ def tiles() -> None:
         label(axes, left + 3.2, 0.7, f"4 tiles, {1 - rows * columns / stored:.0%} padding")
 
 
-def roofline() -> None:
-    v5e = CHIPS["v5e"]
-    ridge = v5e.peak_flops / v5e.hbm_bytes_per_second
-    _, axes = plt.subplots(figsize=(7.5, 3.4), dpi=100, layout="constrained")
-    work = np.array([4, ridge, 4096])
-    speed = np.minimum(work * v5e.hbm_bytes_per_second, v5e.peak_flops) / 1e12
-    axes.loglog(work, speed, color=STRONG_BLUE, linewidth=2.5)
-    for batch in (8, 32, 128, 512):
-        reached = min(batch * v5e.hbm_bytes_per_second, v5e.peak_flops) / 1e12
-        axes.plot(batch, reached, "o", color=STRONG_ORANGE)
-        axes.annotate(
-            f"batch {batch}", (batch, reached), (-4, 7), ha="right", textcoords="offset points"
-        )
-    axes.axvline(ridge, color=RED, linestyle="--", linewidth=1)
-    label(axes, ridge * 1.1, 3.5, f"the ridge: {ridge:.0f}", color=RED, ha="left")
-    label(axes, 9, 110, "memory-bound")
-    label(axes, 1900, 290, "compute-bound")
-    axes.set(ylim=(2.5, 450), xlabel="operations for each byte moved")
-    axes.set_ylabel("trillion operations a second")
-    axes.set_xticks([10, 100, 1000], ["10", "100", "1,000"])
-    axes.set_yticks([10, 100], ["10", "100"])
-    title = "The most that one v5e chip can do, from Google's figures"
-    axes.set_title(title, loc="left", fontsize=11, fontweight="bold")
-    axes.spines[["top", "right"]].set_visible(False)
-
-
 def main() -> None:
-    for draw in (chip, matrix_unit, all_reduce, timeline, tiles, roofline):
+    for draw in (chip, matrix_unit, all_reduce, timeline, tiles):
         draw()
         plt.savefig(FOLDER / f"{draw.__name__}.png", facecolor="white", metadata={"Software": None})
         plt.close()

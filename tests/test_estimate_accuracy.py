@@ -41,6 +41,10 @@ def test_memory_against_the_compiler(names):
     errors = []
     for recorded in (RECORDED[name] for name in names if RECORDED[name]["backend"] == BACKEND):
         report, theirs = runs.estimate_recorded(recorded), recorded["figures"]
+        same_model = pytest.approx(theirs.get("weight_bytes", report.weight_bytes), rel=0.005)
+        assert report.weight_bytes == same_model, (
+            "The model is no longer the one that was compiled."
+        )
         errors.append(abs(report.hbm_bytes / theirs["hbm_bytes"] - 1))
         assert report.verdict.removeprefix("likely ") in (theirs["verdict"], "too close to call")
         low, high = report.hbm_range_bytes

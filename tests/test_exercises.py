@@ -14,7 +14,7 @@ from nbhelpers.tools.lessons import all_lessons, read_notebook, tagged
 
 LESSONS = all_lessons()
 ON_JAX = (13, 15, 16, 17, 18)
-EITHER = (6, 7, 8, 9, 11, 14)
+EITHER = (6, 7, 8, 9, 10, 11, 14)
 # For each exercise: text of the solution, what a reader writes instead, and what they are told.
 MISTAKES = {
     "product_on": [("tf.device(name)", "tf.device('/CPU:0')", "CPU:0")],
@@ -55,11 +55,17 @@ MISTAKES = {
         (", drop_remainder=True", "", "both sizes"),
         ("[-length:]", "[:length]", "front"),
     ],
-    "tiled_bytes": [("(columns + -columns % 128)", "columns", "stored as (8, 256)")],
+    "made_to_fit": [
+        ("gradient_accumulation_steps=examples // 128", "", "changes the training"),
+        ("range(4)", "range(2)", "keep the layers"),
+    ],
     "resume": [("int(net.optimizer.iterations.numpy())", "0", "numbered from 0")],
     "worker_batches": [("examples.shard", "examples.shuffle(99).shard", "Shard first")],
     "split_rows": [('PartitionSpec("batch")', "PartitionSpec()", "(16, 8)  (2, 8)")],
-    "tpu_ready": [("(side, side, 3)", "(side, None, 3)", "errors")],
+    "one_shape": [
+        (", drop_remainder=True", "", "whole batches"),
+        ("[side, side]", "[9, 9]", "that side"),
+    ],
     "fused": [
         ("jax.lax.scan(swapped, state, stack)", "state, [step(state, r) for r in stack]", "scan")
     ],
@@ -106,8 +112,7 @@ def verdict(defined, capsys):
 
 def marks_of(number):
     marks = [pytest.mark.jax] if number in ON_JAX else []
-    marks += [pytest.mark.both_backends] if number in EITHER else []
-    return marks + ([pytest.mark.later_lesson] if number == 14 else [])  # It compiles.
+    return marks + ([pytest.mark.both_backends] if number in EITHER else [])
 
 
 @pytest.mark.parametrize(
@@ -134,10 +139,18 @@ def test_lesson_6s_exercise_takes_any_way_of_predicting(call, verdict):
     assert verdict(code, name).startswith("Correct!")
 
 
-def test_preflight_refuses_the_rotation_that_is_left_in_lesson_14s_exercise(verdict):
-    name, starter, _ = exercise_of(14)
-    said = verdict(starter.replace("None, None", "side, side"), name)
-    assert "ImageProjectiveTransformV3" in said
+def test_a_released_lesson_14s_exercise_blames_the_rotation_and_not_the_open_input(verdict):
+    code = """def tpu_ready(side, classes):
+    return keras.Sequential([
+        keras.Input((None, None, 3)),
+        layers.RandomRotation(0.1),
+        layers.GlobalAveragePooling2D(),
+        layers.Dense(classes),
+    ])"""
+    assert "ImageProjectiveTransformV3" in verdict(code, "tpu_ready")
+    assert verdict(code.replace("layers.RandomRotation(0.1),", ""), "tpu_ready").startswith(
+        "Correct"
+    )
 
 
 @pytest.mark.parametrize(
@@ -152,6 +165,7 @@ def test_preflight_refuses_the_rotation_that_is_left_in_lesson_14s_exercise(verd
             "does not end at step 100",
         ),
         ("warm_speed(s, n)", "n * len(s[1:]) / sum(s[1:])", "n * len(s) / sum(s)", "compile time"),
+        ("tiled_bytes(r, c)", "4 * (r + -r % 8) * (c + -c % 128)", "4 * r * c", "as (8, 256)"),
         ("fit_to_length(t, n)", "([0] * n + t)[-n:]", "(t + [0] * n)[:n]", "pad in front"),
     ],
 )

@@ -5,7 +5,7 @@ import shutil
 import sys
 
 import pytest
-from conftest import ROOT, run, write_pci
+from conftest import HAS_COMPILER, ROOT, run, write_pci
 
 from scripts.compat import make_environment
 
@@ -66,6 +66,7 @@ def test_on_colab_tpu_asking_tensorflow_for_the_chip_is_an_error(environment, ch
     assert "tensorflow_cpu" not in run(python, "-m", "pip", "freeze").stdout.replace("-", "_")
 
 
+@pytest.mark.skipif(not HAS_COMPILER, reason="tensorflow-tpu needs libtpu. Run `make compiler`.")
 @pytest.mark.parametrize(
     ("variable", "packages"),
     [

@@ -14,10 +14,9 @@ import nbformat
 import numpy as np
 import pytest
 import tensorflow as tf
-from conftest import HAS_COMPILER, ROOT, cli, run
+from conftest import ROOT, SOUND, cli, run
 
 import nbhelpers
-from benchmarks import stored
 from nbhelpers.data.datasets import SAMPLES
 from nbhelpers.lesson.course import JAX_COUNTERPARTS
 from nbhelpers.tools.lessons import all_lessons, declared_parameters, read_notebook, tagged
@@ -27,8 +26,6 @@ each_lesson = pytest.mark.parametrize("lesson", LESSONS, ids=lambda path: path.s
 CONTRACT = {"device", "replicas", "data", "model", "steps", "test_examples", "test_loss"}
 CONTRACT |= {"test_accuracy", "examples_per_second", "versions", "format_version"}
 LEAST_ACCURACY = dict.fromkeys([0, 3, 4, 5, 6, 7, 11, 12, 13, 15], 0.95) | {8: 0.8, 9: 0.7, 14: 0.8}
-# Preflight passes nothing that it has not compiled.
-SOUND = "passes" if HAS_COMPILER else "not checked"
 
 
 def check_claims(number, r, folder):
@@ -44,10 +41,33 @@ def check_claims(number, r, folder):
         case 7:
             assert r["same_batches"] and r["profile_bytes"] > 1000
         case 8:
-            assert r["activation_mib"]["mixed_bfloat16"] == pytest.approx(
-                r["activation_mib"]["float32"] / 2, rel=0.01
+            for figure in (r["activation_mib"], r["estimated_step_ms"]):
+                assert 0.5 < figure["mixed_bfloat16"] / figure["float32"] < 0.9
+            assert r["estimated_examples_per_second"] > 0
+        case 10:
+            errors = [each for each in r["failed"]["findings"] if each["severity"] == "error"]
+            assert len(errors) == (2 if r["backend"] == "jax" else 3)
+            verdicts = [r[name]["verdict"] for name in ("tidy", "accumulated", "second_opinion")]
+            assert verdicts == ["likely passes", "likely passes", SOUND]
+            for name, is_padded in (("mended", True), ("tidy", False)):
+                for tensor in r[name]["largest_tensors"]:
+                    assert (tensor["padded_bytes"] > tensor["bytes"]) == is_padded
+            dense, convolutional = r["bounds"].values()
+            assert (dense["1024"], dense["2048"]) == ("memory", "compute")
+            assert set(convolutional.values()) == {"memory"}
+            assert max(map(abs, r["memory_errors"].values())) < 0.3
+        case 16:
+            assert r["sharded"]["verdict"] == "likely passes"
+            step, exchange = (
+                [r["estimated_ms"][f"{way}: {part}"] for way in ("data parallel", "fully sharded")]
+                for part in ("the whole step", "communication")
             )
-            assert bool(r["estimated_examples_per_second"]) == HAS_COMPILER
+            assert step[0] > step[1] and exchange[0] < exchange[1]
+        case 17:
+            verdicts = {name: each["verdict"] for name, each in r["live_preflights"].items()}
+            assert {name for name in verdicts if verdicts[name] != "likely passes"} == {
+                *("2B, full, v5e-1", "7B, LoRA, v5e-1", "7B, full, v5e-8")
+            }
         case 12:
             assert (r["read_by_both"], r["same_global_batch"]) == (0, True)
 
@@ -90,9 +110,8 @@ def check_released_claims(number, r, folder):
             assert large < min(small, scaled)
             assert r["reloaded_accuracy"] == pytest.approx(r["test_accuracy"], abs=0.002)
         case 10:
-            rotation_passes = r["backend"] == "jax"
-            verdicts = [r[name]["ok"] for name in ("failed", "mended", "too_big")]
-            assert verdicts == [rotation_passes, True, False]
+            assert [r[name]["ok"] for name in ("mended", "too_big")] == [True, False]
+            assert r["backend"] == "jax" or not r["failed"]["ok"]
             assert r["too_big"]["remedies"][0]["name"] == "a smaller batch"
             assert 0 < r["too_big"]["max_batch_size"] < r["too_big"]["batch_size"]
             for curve in r["estimated_microseconds"].values():
@@ -132,16 +151,15 @@ def check_released_claims(number, r, folder):
             assert [gap < 1e-5 for gap in r["layout_weight_gaps"].values()] == [True] * 3
             assert (r["weights_moved"] > 1e-3, r["restored_gap"]) == (True, 0)
             assert r["test_loss"] < r["frequency_loss"] - 0.3
-            assert (r["refused"]["verdict"], r["sharded"]["verdict"]) == ("fails", SOUND)
-            compiled = nbhelpers.stored_preflights(LESSONS[16].stem)["+ sharded weights"].to_dict()
-            counted = (r["sharded"] if HAS_COMPILER else compiled)["argument_bytes"]
-            assert r["hand_budget_bytes"] == pytest.approx(counted, rel=0.05)
+            assert (r["refused"]["verdict"], r["sharded"]["ok"]) == ("fails", True)
+            assert r["hand_budget_bytes"] == pytest.approx(r["sharded"]["argument_bytes"], rel=0.05)
         case 17:
             assert r["test_loss"] < r["loss_before"] - 0.05
             assert r["reloaded_logit_gap"] < 1e-4 < r["pretrained_logit_gap"]
             assert len(r["generation_shapes"]) == 1
             assert r["share_on_each_device"] < (0.3 if r["replicas"] == 8 else 1.01)
-            assert [each["verdict"] for each in r["live_preflights"].values()] == [SOUND, "fails"]
+            ours, *_ = r["live_preflights"].values()
+            assert ours["ok"] and r["live_preflights"]["2B, full, v5e-1"]["verdict"] == "fails"
         case 18:
             assert (r["early_weight_gap"] < 1e-5, r["checkpoint_writers"]) == (True, 2)
             assert (r["read_twice"], r["processes_left"]) == ([0, 0, 0], 0)
@@ -179,9 +197,7 @@ def results_in(folder):
         for path in LESSONS
     ],
 )
-def test_lesson_matches_its_stored_output_and_its_claims(lesson, tmp_path, request):
-    if lesson.name.startswith("10"):
-        request.getfixturevalue("compiles")
+def test_lesson_matches_its_stored_output_and_its_claims(lesson, tmp_path):
     done = nbval(tmp_path / shutil.copy(lesson, tmp_path))
     assert done.returncode == 0, done.stdout[-6000:]
     folder = tmp_path / "outputs" / lesson.stem
@@ -190,7 +206,7 @@ def test_lesson_matches_its_stored_output_and_its_claims(lesson, tmp_path, reque
 
 @pytest.mark.later_lesson
 @pytest.mark.parametrize(
-    "number", [11, 14, *(pytest.param(n, marks=pytest.mark.slow) for n in (6, 7, 8, 9, 10))]
+    "number", [10, 11, 14, *(pytest.param(n, marks=pytest.mark.slow) for n in (6, 7, 8, 9))]
 )
 def test_lesson_holds_on_jax(number, tmp_path):
     done = cli("run", number, "-p", "backend", "jax", "--out", tmp_path)
@@ -270,6 +286,7 @@ def test_lesson_follows_the_conventions(lesson):
     for output in (output for cell in code for output in cell.outputs):
         text = output.get("text", "") + output.get("data", {}).get("text/plain", "")
         assert output.get("name") != "stderr", text
+        assert "not checked" not in text.lower()
         assert not re.search(r"WARNING|[\r\x08\x1b]|(?<!\w)/(tmp|home|root|work|usr)/", text)
     for link in re.findall(r"\]\((\w+\.ipynb)\)", "".join(cell.source for cell in notebook.cells)):
         assert (lesson.parent / link).exists()
@@ -277,14 +294,6 @@ def test_lesson_follows_the_conventions(lesson):
     prose = "".join(cell.source for cell in notebook.cells if cell.cell_type == "markdown")
     for alt, picture in re.findall(r"!\[(.*?)\]\((.*?)\)", prose):
         assert len(alt.split()) > 10 and (lesson.parent / picture).is_file()
-
-
-@pytest.mark.parametrize("number", [16, 17])
-def test_stored_reports_are_of_the_lessons_own_code(number):
-    name = LESSONS[number].stem
-    code = stored.code_of(stored.TWINS / f"{name}.py")
-    reports = json.loads((stored.FOLDER / f"{name}.json").read_text())
-    assert reports["code"] == stored.digest(code), f"Run `python -m benchmarks.stored {number}`."
 
 
 @pytest.mark.parametrize(

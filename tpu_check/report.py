@@ -206,7 +206,8 @@ class Report:
             rows.append(("Largest batch", [f"{self.max_batch_size:,} (global)"]))
         rows += self._speed_rows()
         rows.append(("Largest tensors", list(map(repr, self.largest_tensors))))
-        rows.append(("Most padding", list(map(repr, self.most_padded_tensors))))
+        if set(self.most_padded_tensors) != set(self.largest_tensors):
+            rows.append(("Most padding", list(map(repr, self.most_padded_tensors))))
         for finding in self.findings:
             where = f"In {finding.layer}: " if finding.layer else ""
             lines = [where + finding.message, f"Fix: {finding.fix}"]

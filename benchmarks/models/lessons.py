@@ -15,4 +15,5 @@ def lesson_16_cases() -> dict[str, dict[str, Any]]:
     namespace: dict[str, Any] = {}
     for cell in tagged(jupytext.read(TWIN), "preflighted"):
         exec(cell.source, namespace)
-    return dict(namespace["CASES"])
+    in_float32 = namespace["case"](namespace["LARGE"], 64, namespace["fully_sharded"])
+    return {**namespace["LADDER"], **namespace["WAYS"], "sharded float32": in_float32}

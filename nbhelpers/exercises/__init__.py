@@ -24,11 +24,19 @@ _EXERCISES = {
         "pipeline",
         "in_bfloat16",
         "fixed_batches",
-        "tiled_bytes",
+        "made_to_fit",
         "resume",
+        "one_shape",
+    ),
+    "released": (
+        "steps_trained",
+        "replica_loss",
+        "call_sizes",
+        "warm_speed",
+        "fit_to_length",
+        "tiled_bytes",
         "tpu_ready",
     ),
-    "released": ("steps_trained", "replica_loss", "call_sizes", "warm_speed", "fit_to_length"),
     "on_jax": ("split_rows", "fused", "both_ways", "adapt_only", "my_rows"),
 }
 _MODULE_OF = {name: module for module, names in _EXERCISES.items() for name in names}

@@ -1,7 +1,5 @@
 """Checks for the exercises of lessons that run on either backend."""
 
-import contextlib
-import io
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -11,8 +9,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from nbhelpers._preflight import preflight
 from nbhelpers.exercises.marking import Answer, Trial, Trials
+from tpu_check import preflight
 
 
 def read_digit(answer: Answer) -> Trials:
@@ -110,24 +108,29 @@ def resume(answer: Answer) -> Trials:
         yield Trial("  the next batch is number", next(iter(batches)), step, hint)
 
 
-def tpu_ready(answer: Answer) -> Trials:
-    for side, classes in ((32, 3), (48, 5)):
-        net = answer(side, classes)
-        net.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-        with contextlib.redirect_stdout(io.StringIO()):  # Its count of seconds.
-            report = preflight(net, "v5e-1", 8)
-        errors = [each for each in report.findings if each.severity == "error"]
-        hint = " ".join(f"{each.message} {each.fix}" for each in errors[:1])
-        if errors and None in net.input_shape[1:]:
-            hint = "the model's input has no fixed shape, and a TPU compiles for one."
-        checked = "" if report.compiled or errors else " (not compiled: no compiler here)"
-        yield Trial(f"{side} pixels: preflight's errors{checked}", len(errors), 0, hint)
-        hint = "the model must take RGB images of that side."
-        yield Trial("  takes", net.input_shape[1:], (side, side, 3), hint)
-        yield Trial("  returns", net.output_shape[1:], (classes,), "return a score for each class.")
+def made_to_fit(answer: Answer) -> Trials:
+    for examples in (1024, 4096):
+        net, batch_size = answer(examples)
+        hint = "keep the layers as they are."
+        sizes = (net.input_shape[1], net.count_params())
+        yield Trial("positions and parameters", sizes, (2048, 65 * 2048 + 3 * 2049 * 2048), hint)
+        each_update = batch_size * (net.optimizer.gradient_accumulation_steps or 1)
+        hint = "a smaller batch alone changes the training. Add up several for each update."
+        yield Trial("  examples in an update", each_update, examples, hint)
+        report = preflight(net, "v5e-1", batch_size, method="estimate")
+        hint = "give fit a smaller batch, and have the optimizer accumulate several of them."
+        yield Trial("  on v5e-1", report.verdict, "likely passes", hint)
 
 
-def tiled_bytes(answer: Answer) -> Trials:
-    for shape, tiled in (((16, 256), (16, 256)), ((8, 129), (8, 256)), ((9, 10), (16, 128))):
-        hint = f"{shape} is stored as {tiled}, at 4 bytes a number."
-        yield Trial(str(shape), answer(*shape), 4 * tiled[0] * tiled[1], hint)
+def one_shape(answer: Answer) -> Trials:
+    stack = [keras.layers.Conv2D(4, 3), keras.layers.GlobalAveragePooling2D()]
+    net = keras.Sequential([keras.Input((None, None, 3)), *stack])
+    net.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    photos = tf.data.Dataset.range(20, 61).map(lambda n: (tf.ones([n, n + 9, 3]), n % 4))
+    for side, size in ((32, 8), (24, 16)):
+        batches = answer(photos, side, size)
+        report = preflight(net, "v5e-8", data=batches, method="estimate")
+        hint = " ".join(f"{each.message} {each.fix}" for each in report.findings[:1])
+        yield Trial(f"{side} pixels, by {size}: findings", len(report.findings), 0, hint)
+        hint = "resize to that side, and batch by that size."
+        yield Trial("  shape", list(next(iter(batches))[0].shape), [size, side, side, 3], hint)

@@ -14,7 +14,7 @@ OPTIONAL_TEXT = (
 # Added after readers' notebooks began to pass `globals()`, where these may be anything.
 ONLY_BY_NAME = (
     *("backend", "labels", "id_column", "label_column", "splits", "patience", "balance_classes"),
-    *("photo", "model_preset", "text_file"),
+    *("photo", "model_preset", "text_file", "preflight_method"),
 )
 RULES = {
     "backend": _checks.BACKEND,
@@ -35,6 +35,7 @@ RULES = {
     "label_feature": TEXT,
     "backbone_weights": TEXT,
     "model_preset": TEXT,
+    "preflight_method": one_of("auto", "estimate", "compile"),
     "patience": optional(COUNT),
     "balance_classes": Rule("True or False", lambda value: isinstance(value, bool)),
     **dict.fromkeys(OPTIONAL_TEXT, optional(TEXT)),

@@ -21,7 +21,7 @@ from nbhelpers.tools.lessons import PACKAGE, all_lessons, embed_diagrams, read_n
 
 UNPACK = """\
 # @title The course's helpers: run this cell, there is no need to read it
-# The long line is a zip archive, in base64, of the Python source of nbhelpers {version}.
+# The long line is a zip archive, in base64, of the source of nbhelpers and tpu_check {version}.
 # It is unpacked into a temporary folder, sys.path[0], where you can read it.
 import base64
 import io

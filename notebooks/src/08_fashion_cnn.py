@@ -198,26 +198,30 @@ print(f"{mixed_steps} steps in {layer.compute_dtype}, with weights in {layer.var
 
 # %% [markdown]
 """
-What did we gain? Training keeps the layers' outputs, the **activations**, for the backward pass,
-and in most networks they take far more memory than the weights. Count them in both models.
+What would we gain on a TPU? Training keeps the layers' outputs, the **activations**, for the
+backward pass. In most networks they take far more memory than the weights, and moving them takes
+much of the step. A CPU cannot show that, so we ask **preflight**, which estimates a step's memory
+and time from its list of operations ([lesson 10](10_preflight.ipynb) explains how). We ask about
+Colab's chip, `v5e-1`, at a batch that suits it.
 """
 
-
-# %%
-def activation_mib(net):
-    outputs = [layer.output for layer in net.layers]
-    each_example = sum(np.prod(out.shape[1:]) * np.dtype(out.dtype).itemsize for out in outputs)
-    return plan.batch_size * each_example / 2**20
-
-
-memory = {"float32": activation_mib(net), "mixed_bfloat16": activation_mib(mixed)}
-nbhelpers.plots.bars(memory, "The layers' outputs for one batch, from their shapes", "MiB", 1)
+# %% tags=["nbval-ignore-output"]
+estimates = {
+    policy: nbhelpers.preflight(each, "v5e-1", 1024, method="estimate")
+    for policy, each in {"float32": net, "mixed_bfloat16": mixed}.items()
+}
+memory = {policy: (r.hbm_bytes - r.argument_bytes) / 2**20 for policy, r in estimates.items()}
+step_ms = {policy: 1000 * r.estimated_step_seconds for policy, r in estimates.items()}
+nbhelpers.plots.bars(memory, "Activations and gradients on v5e-1 (estimated)", "MiB")
+nbhelpers.plots.bars(step_ms, "A step of 1,024 examples on v5e-1 (estimated)", "milliseconds", 2)
 
 # %% [markdown]
 """
-Half the bytes means room for about twice the batch, and half as much to move through the chip's
-memory. Now for the price. Copy those weights into a float32 model on the CPU, as [lesson 6](06_cpu_inference.ipynb)
-did, and ask both models about the same test images.
+Smaller activations leave room for a larger batch, and there is less to move through the chip's
+memory. Neither figure quite halves, since batch normalisation and the loss still work in float32.
+
+Now for the price. Copy those weights into a float32 model on the CPU, as
+[lesson 6](06_cpu_inference.ipynb) did, and ask both models about the same test images.
 """
 
 # %% tags=["nbval-ignore-output"]
@@ -239,9 +243,11 @@ print(f"{changed} of {len(labels):,} predictions changed class.")
 # %% [markdown]
 """
 Only near-ties can change class. So if accuracy moves by whole points when a model changes device,
-suspect something else first: other preprocessing, other weights, or a dropped last batch. (A
-TPU's matrix unit rounds its inputs to bfloat16 even under the float32 policy, so expect small
-shifts of this kind there too.)
+suspect something else first: other preprocessing, other weights, or a dropped last batch.
+
+A TPU's matrix unit rounds its inputs to bfloat16 even under the float32 policy, so expect small
+shifts of this kind there too. On JAX, products inside `with jax.default_matmul_precision("highest"):`
+keep float32's digits, at the cost of several passes through the matrix unit.
 
 ## Your own table of devices
 
@@ -261,18 +267,14 @@ To build your table in Colab:
 2. Mount Drive and point `output_dir` at it, because changing the runtime wipes the disk.
 3. Run all on the CPU, GPU and TPU runtimes in turn.
 
-Until you have a TPU's bar, we ask the TPU compiler what to expect of one v5e chip with this model
-and batch. That is an **estimate**, which [lesson 10](10_preflight.ipynb) explains. It leaves out
-the input and the calls from Python, so a real run of so small a model will be well below it. Where
-the compiler is not installed, the cell says so, and that bar stays empty.
+Until you have a TPU's bar, the chart shows preflight's **estimate** for one v5e chip, with this model
+and batch. It leaves out the input and the calls from Python, so a real run of so small a model will
+be well below it.
 """
 
-# %% tags=["nbval-ignore-output"]
-report = nbhelpers.preflight(net, "v5e-1", plan.batch_size)
-step_seconds = report.estimated_step_seconds
-estimate = plan.batch_size / step_seconds if step_seconds else None
-for finding in report.findings:
-    print(finding.message, finding.fix)
+# %%
+report = nbhelpers.preflight(net, "v5e-1", plan.batch_size, method="estimate")
+estimate = plan.batch_size / report.estimated_step_seconds
 
 # %% tags=["nbval-ignore-output"]
 results = nbhelpers.save_results(
@@ -290,6 +292,7 @@ results = nbhelpers.save_results(
         for step, loss in run.losses.items()
     },
     activation_mib=memory,
+    estimated_step_ms=step_ms,
     estimated_examples_per_second=estimate,
     bfloat16_largest_shift=shift.max(),
     bfloat16_changed_fraction=changed / len(labels),
@@ -311,12 +314,12 @@ for number, other in enumerate(nbhelpers.compare_results(results, [runs, compare
     speeds[label] = other["examples_per_second"]
 speeds["v5e-1: an estimate, not a run"] = estimate
 title, unit = "Training speed by device", "warm examples a second"
-nbhelpers.plots.bars(speeds, title, unit, flagged=flagged, missing="needs the TPU compiler")
+nbhelpers.plots.bars(speeds, title, unit, flagged=flagged)
 
 # %% [markdown]
 """
-Logical CPU devices share the same cores, so for a fair CPU bar set `replicas` to 1. And do not be
-surprised by a small lead for the TPU: a model of this size is unlikely to keep one busy.
+Logical CPU devices share the same cores, so for a fair CPU bar set `replicas` to 1. And expect a
+real TPU to lead by far less than this estimate: a model of this size cannot keep one busy.
 """
 
 # %% [markdown]

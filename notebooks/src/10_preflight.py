@@ -1,19 +1,20 @@
 # %% [markdown]
 """
-# 10. Preflight: compile for a TPU without one
+# 10. Preflight: check a model before you have a TPU
 
-Will your model compile for a TPU? Will it fit, and at what batch size does it use the chip well?
+Will your model run on a TPU? Will it fit, at what batch size does it use the chip well, and how
+much of your week's quota will it take?
 
-The TPU compiler is an ordinary program that runs on a CPU, and it can answer all three. You will
-use it to mend a model that fails, find the largest batch that fits, and see where memory and time
-go. It takes a few minutes on a CPU the first time, and seconds once its answers are cached.
+You can answer all of these on a laptop. You will mend a model that fails, remove its padding, make
+one fit that is too large, and find the batch size at which a chip stops waiting for its memory. It
+takes about a minute on a CPU.
 
-Everything here is **compiled, not run**. Memory is the compiler's own figure, and times are
-estimates. The compiler exists for Linux on x86-64; elsewhere you get only the op and input
-checks.
+Nothing here runs on a TPU. **Preflight** has Keras write out one training step as a list of
+operations, without running them, which is called **tracing**. From that list it **estimates** the
+memory and the time. At the end you will see how close it comes to the real TPU compiler.
 
-A verdict holds for one backend, so set `backend` to the one that you will train with; each report
-names it. On Colab's and Kaggle's TPUs that is JAX.
+A verdict holds for one backend, so set `backend` to the one that you will train with. On Colab's
+and Kaggle's TPUs that is JAX.
 """
 
 # %% tags=["parameters"]
@@ -24,6 +25,7 @@ replicas = 8  # Logical CPU devices, used when there is no accelerator
 preset = "auto"  # quick (a sample), full (all the data) or auto (full on an accelerator)
 seed = 0  # The same seed repeats a CPU run
 output_dir = "outputs"  # Results go in a subfolder named after the lesson
+preflight_method = "auto"  # For the last check: estimate, compile or auto (compile if possible)
 
 # %% tags=["setup"]
 import nbhelpers
@@ -31,82 +33,120 @@ import nbhelpers
 nbhelpers.setup(backend, device, tpu_name)  # Before TensorFlow, JAX or Keras is imported.
 settings = nbhelpers.configure(  # Checks the parameters, and chooses the device.
     "10_preflight", backend=backend, device=device, tpu_name=tpu_name, replicas=replicas,
-    preset=preset, seed=seed, output_dir=output_dir,
+    preset=preset, seed=seed, output_dir=output_dir, preflight_method=preflight_method,
 )  # fmt: skip
 
 # %%
+from functools import partial
+
 import keras
+import matplotlib.pyplot as plt
+import numpy as np
+from IPython.display import display
 from keras import layers
 
+import tpu_check
 
-def compiled(net):
-    net.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+preflight = partial(tpu_check.preflight, method="estimate")
+
+
+def classifier(shape, *body, accumulate=None):
+    net = keras.Sequential([keras.Input(shape), *body, layers.Dense(10, name="logits")])
+    optimizer = keras.optimizers.Adam(gradient_accumulation_steps=accumulate)
+    net.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     return net
 
 
 # %% [markdown]
 """
+`tpu_check` comes with the course and works on any Keras model. Other lessons call the same function
+as `nbhelpers.preflight`.
+
 ## What is inside a chip
 
-Three parts explain nearly everything that the compiler will tell us.
+Three parts explain nearly everything that preflight will tell us.
 
 ![A host, which runs Python and tf.data, sends calls and batches to a TPU chip and gets losses back. The chip has its own memory, a core with matrix units and a vector unit, and links to other chips.](diagrams/chip.png)
 
 | Part | What it does | What follows |
 | --- | --- | --- |
 | Matrix unit | Multiplies blocks of 128 x 128 (256 x 256 on v6e) | A small matrix costs as much as a full block |
-| High-bandwidth memory (HBM) | Holds weights, optimizer state and activations | A step must fit, and moving data takes time |
-| Tiles | Store a float32 tensor in pieces of 8 x 128 numbers | Other sizes are padded |
+| High-bandwidth memory (HBM) | Holds the weights, the optimizer's state and the layers' outputs | A step must fit, and moving data takes time |
+| Tiles | Store a tensor in that memory, in pieces of 8 x 128 numbers | Other sizes are padded |
 
-## Does it compile?
+Our target, `v5e-8`, is a **slice**: eight chips of the v5e generation, wired to each other, as
+Kaggle offers. Each chip is a **replica**, which holds a copy of the model and takes an eighth of the
+batch. Colab's single chip is `v5e-1`.
 
-Here is a reasonable-looking model with data augmentation built in. `preflight` traces one
-training step, with gradients and the optimizer, and hands it to the compiler. The model is left
-as it was.
+## Will it run?
 
-The target, `v5e-8`, is a **slice**: eight chips of the v5e generation, wired to each other. Each is
-a **replica**, which takes an eighth of the batch. A v5e chip has one core; older chips have two, so
-`v3-8` is eight cores on four chips. The compiler is called **XLA**.
-"""
-
-
-# %% tags=["nbval-ignore-output"]
-def head():
-    return [
-        layers.Flatten(),
-        layers.Dense(1030, "relu", name="hidden"),
-        layers.Dense(10, name="logits"),
-    ]
-
-
-rotate = layers.RandomRotation(0.05, name="rotate")
-augmenting = compiled(keras.Sequential([keras.Input((28, 28, 1)), rotate, *head()]))
-
-failed = nbhelpers.preflight(augmenting, tpu="v5e-8", batch_size=1024)
-failed
-
-# %%
-print(f"On {failed.backend}, the model with rotation {failed.verdict}.")
-
-# %% [markdown]
-"""
-TensorFlow rotates with an op that has no TPU version, and on a TPU that would have been a long
-stack trace. JAX builds the rotation from simpler ops, so there it passes, though it takes
-the chip's time. On both, the place for it is tf.data, on the host. We pass the dataset too,
-so that its shapes and types are checked.
+This model trains on a laptop without an error. Its author has heard that TPUs like **bfloat16**, a
+16-bit number format, and has put the data augmentation inside the model. We give preflight what we
+would give `fit`. The model is left as it was.
 """
 
 # %% tags=["nbval-ignore-output"]
 mnist = nbhelpers.load_data("mnist", "quick")
-batches = nbhelpers.training_batches(mnist.x_train, mnist.y_train, 1040, seed)
-rotated = batches.map(lambda images, labels: (rotate(images, training=True), labels))
+images, labels = mnist.x_train / np.float32(255), mnist.y_train
 
-plain = compiled(keras.Sequential([keras.Input((28, 28, 1)), *head()]))
-mended = nbhelpers.preflight(plain, tpu="v5e-8", data=rotated)
-mended
+first_try = classifier(
+    (28, 28, 1),
+    layers.RandomRotation(0.05, name="rotate"),
+    layers.Flatten(),
+    layers.Dense(1030, "relu", dtype="bfloat16", name="hidden"),
+)
+failed = preflight(first_try, tpu="v5e-8", batch_size=100, data=(images, labels))
+failed
 
 # %% [markdown]
 """
+Each error comes with its fix.
+
+- **The weights are bfloat16.** They keep only two or three digits, and Adam cannot move them at
+  all. Nothing would crash: the layer would never learn. We go back to float32 here, and
+  [lesson 8](08_fashion_cnn.ipynb) shows the safe way, `mixed_bfloat16`. (Adapters, the other fix, are
+  for pretrained models, and come in [lesson 17](17_finetune_language_model.ipynb).)
+- **100 examples do not divide among eight chips.** We take 1,040, which is 130 each.
+- **On TensorFlow, the rotation uses an operation that XLA lacks.** **XLA** is the compiler that
+  turns a step into a program for the chip. JAX builds the rotation from simpler operations, so it
+  has no such error, but the work would still take the chip's time. We move it to tf.data.
+
+Mend all three, and check again.
+"""
+
+
+# %% tags=["nbval-ignore-output"]
+def rotated_batches(size):
+    rotate = layers.RandomRotation(0.05)
+    batches = nbhelpers.training_batches(images, labels, size, seed)  # A tf.data.Dataset.
+    return batches.map(lambda x, y: (rotate(x, training=True), y))
+
+
+def one_hidden_layer(units):
+    return classifier((28, 28, 1), layers.Flatten(), layers.Dense(units, "relu", name="hidden"))
+
+
+mended = preflight(one_hidden_layer(1030), "v5e-8", data=rotated_batches(1040))
+mended
+
+# %%
+print(f"The first try {failed.verdict}, and the mended model {mended.verdict}.")
+
+# %% [markdown]
+"""
+Under *Communication*, an **all-reduce** is the chips adding up their gradients, once a step.
+
+Why only "likely"? The memory is an estimate, so it comes with a range, and the verdict says where
+the chip's limit lies.
+
+| Verdict | Meaning |
+| --- | --- |
+| likely passes | The whole range is under the limit |
+| too close to call | The limit is inside the range |
+| likely fails | The whole range is over the limit |
+| fails | A fault is certain, like those three. The report's heading then reads DOES NOT PASS |
+| passes | The real compiler accepted the step. An estimate never says this |
+
 ## Where padding comes from
 
 A chip's memory holds a tensor as whole tiles, so one row or column too many costs a whole new row
@@ -114,178 +154,260 @@ or column of them.
 
 ![Two matrices, each stored as four tiles of 8 by 128 numbers. One of 16 by 256 fills them. One of 9 by 130 spills just over the first tile, and 71% of its space is padding.](diagrams/tiles.png)
 
-Look at the row *Most padding* of that report, which lists the tensors that waste the most bytes.
-`f32[784, 1030]` is a float32 array of that shape, and `bf16` is bfloat16, to which the matrix unit
-rounds its inputs.
-
-We chose awkward sizes on purpose: 1,030 units, and 1,040 examples, which is 130 a core. The
-compiler orders a tensor's axes to waste as little as it can, and then rounds one up to a multiple
-of 128 and another, usually, to a multiple of 8. So the kernel's 784 x 1,030 is stored as
-784 x 1,152, and the batch of 130 images takes the room of 256.
+We chose awkward sizes on purpose. The compiler picks the two axes of a tensor that waste least, and
+rounds one up to a multiple of 128 and the other to a multiple of 8. So the kernel, which the report
+calls `f32[784, 1030]` for its type and shape, is stored as 784 x 1,152. A replica's 130 images take
+the room of 256. Trim both sizes a little, to 1,024 units and 128 images a replica, and look again.
 """
 
 # %% tags=["nbval-ignore-output"]
-sizes = {}
-for tensor in mended.most_padded_tensors:
-    sizes[f"{list(tensor.shape)} data"] = tensor.bytes / 1024
-    sizes[f"{list(tensor.shape)} stored"] = tensor.padded_bytes / 1024
-if sizes:
-    padded = [name for name in sizes if name.endswith("stored")]
-    nbhelpers.plots.bars(sizes, "The tensors that tiling pads most", "KiB", flagged=padded)
+tidy = preflight(one_hidden_layer(1024), "v5e-8", data=rotated_batches(1024))
+
+padding = {}
+for name, report in {"before": mended, "after": tidy}.items():
+    for tensor in sorted(report.largest_tensors, key=lambda tensor: tensor.shape):
+        padding[f"{name}: {list(tensor.shape)}"] = 100 * (1 - tensor.bytes / tensor.padded_bytes)
+nbhelpers.plots.bars(padding, "Padding in the three largest tensors", "% of the stored bytes")
 
 # %% [markdown]
 """
-That is the reason behind lesson 2's rules. Widths and per-core batches that are multiples of 128
-need no padding. A multiple of 8 is enough for one axis, if another is a multiple of 128. If none
-is, as with a batch of 8 small images, expect a tensor to take many times its size. To mend this
-model, change 1,030 to 1,024 and 1,040 to 1,024 in the cells above, and run them again.
+That is why the usual advice is **at least 128 examples on each replica, and widths that are
+multiples of 128**. A multiple of 8 is enough for one axis if another is a multiple of 128. A
+convolution has to use the batch and the channels, so with few of both, its tensors can take many
+times their size.
 
-## Does it fit?
+## Will it fit?
 
-Training keeps each layer's output for the backward pass, so memory grows with the batch. This
-model applies two wide layers at each of 1,024 positions, as part of a Transformer does. Let us
-ask too much of it. With `find_max_batch`, preflight then homes in on the limit in a few more
-compiles.
+Training keeps each layer's outputs, the **activations**, for the backward pass, so memory grows
+with the batch. This model applies two wide layers at each of 1,024 positions, as part of a
+Transformer does. Let us ask too much of it, and have preflight look for the largest batch too.
 """
 
+
 # %% tags=["nbval-ignore-output"]
-hungry = keras.Sequential(
-    [
-        keras.Input((1024, 128)),
-        layers.Dense(4096, "tanh", name="first"),
-        layers.Dense(4096, "tanh", name="second"),
-        layers.GlobalAveragePooling1D(name="pool"),
-        layers.Dense(10, name="logits"),
-    ]
-)
-too_big = nbhelpers.preflight(compiled(hungry), "v5e-8", batch_size=8192, find_max_batch=True)
+def hungry(accumulate=None):
+    wide = [layers.Dense(4096, "tanh", name=name) for name in ("first", "second")]
+    return classifier((1024, 128), *wide, layers.GlobalAveragePooling1D(), accumulate=accumulate)
+
+
+too_big = preflight(hungry(), "v5e-8", batch_size=8192, find_max_batch=True)
 too_big
 
 # %% [markdown]
 """
-The report splits memory into the weights, the optimizer's state and the rest, and the largest part
-decides the remedy. Here it is **activations**, the layers' outputs, with a row for each position of
-each example; the list of tensors shows each shape once, however many layers keep one. So the
-remedies make them smaller, as bfloat16 does, or keep fewer of them at once: a smaller batch;
-**accumulation**, which adds up the gradients of several small batches before it updates; or
-**rematerialisation**, which computes activations again instead of keeping them. Each
-saving is a rough ceiling; apply one, and check again.
+The weights are small, and the activations are to blame: one layer's output is larger than the whole
+chip. *Largest batch* is the most that fits with room to spare, counted over all eight chips. The report
+also estimates the step again with each remedy that could help, and not all of them are enough. The
+remedies halve the batch until it fits, so that it still divides the one that we asked for.
 
-When the weights are to blame, no batch is small enough, and they have to be **sharded**: split over
-the chips. That needs JAX. Hand preflight a function that builds the model, and it allocates no
-weights, so a laptop can judge a model that it could never hold:
-
-```python
-nbhelpers.preflight(build_and_compile_my_model, "v5e-8", batch_size=8, layout="fsdp")
-```
-
-`"fsdp"`, for fully sharded data parallel, gives each chip a piece of every large weight.
-
-A batch that barely fits is rarely the one to train with, though. That is a question of speed.
-
-## Is it efficient?
-
-Every step reads and rewrites all the weights and the optimizer's state, whatever the batch. With
-a small batch that traffic takes longer than the arithmetic, and the step is **memory-bound**. A
-larger batch shares the traffic among more examples, until the step is **compute-bound** and there
-is nothing left to gain.
-
-We can work out where that happens. Take a dense layer with a large kernel of N weights in bfloat16,
-and a batch of B rows on one core.
-
-- **The arithmetic** is a multiplication and an addition for each weight and row: 2 x B x N
-  operations, or **FLOPs**.
-- **The traffic** is mostly reading the kernel: 2 x N bytes.
-
-So the layer does **B operations for each byte that it moves**. Google rates a v5e chip at 197
-trillion operations a second, and its memory at 0.81 trillion bytes a second. The memory keeps up
-only if there are 197 / 0.81 = 243 operations for each byte. **So the batch must be about 240 rows
-on each core**, or twice that if the weights are float32. Drawn as a chart, the two limits look like
-a roof, and are called the **roofline**. They meet at its **ridge**.
-
-![The roofline of a v5e chip. Speed rises in proportion to the operations for each byte, through batches of 8, 32 and 128, up to a ridge at 243. Beyond it, as at a batch of 512, speed stays at the peak of 197 trillion operations a second.](diagrams/roofline.png)
-
-A row is whatever the kernel is applied to. A Transformer has one for each token, and a convolution
-one for each pixel, so they reach the ridge with far fewer examples. The report's row *Work* shows
-where your whole step stands: its operations for each byte, beside the chip's ridge.
-
-Replicas also have to add up their gradients at every step, in an exchange called an **all-reduce**.
-Its cost follows from the size of the weights and the speed of the links, and not from the batch.
-
-The compiler predicts the cycles that each matrix product takes. With the time to move the other
-ops' bytes, and that exchange, this gives an estimate.
+A smaller batch is the simplest, but it changes how the model trains. **Accumulation** does not: it
+adds up the gradients of several small batches and then updates once. Eight batches of 1,024 give
+the update that we wanted from one of 8,192.
 """
 
-# %% tags=["nbval-ignore-output"]
-wide = compiled(nbhelpers.build_model("wide_cnn"))
-reports = {
-    chip: {size: nbhelpers.preflight(wide, chip, 8 * size) for size in (8, 64, 512)}
-    for chip in ("v3-8", "v5e-8")
-}
-
-# %% tags=["nbval-ignore-output"]
-microseconds = {}
-for chip, by_size in reports.items():
-    estimated = {size: r for size, r in by_size.items() if r.estimated_step_seconds}
-    microseconds[chip] = {
-        size: 1e6 * r.estimated_step_seconds / size for size, r in estimated.items()
-    }
-    print(
-        f"{chip}:", ", ".join(f"{size} a core is {r.bound}-bound" for size, r in estimated.items())
-    )
-
-if any(microseconds.values()):
-    title = "wide_cnn: estimated time for one example (not measured)"
-    nbhelpers.plots.lines(microseconds, title, "batch on each core", "microseconds", log="x")
-else:
-    print("There is no TPU compiler here, and so no estimates.")
+# %%
+accumulated = preflight(hungry(accumulate=8), "v5e-8", batch_size=1024)
+for name, report in {"One batch of 8,192": too_big, "Eight of 1,024": accumulated}.items():
+    print(f"{name}: about {report.hbm_bytes / 2**30:.0f} GiB, {report.verdict}")
 
 # %% [markdown]
 """
-The cost of an example falls steeply at first. Look closely at the last stretch, though: v5e still
-gains severalfold from 64 to 512, as its ridge suggests. Raise the batch until doubling it gains little. A chip whose
-matrix unit is fast for its memory can level off while still memory-bound, because the traffic in
-activations grows with the batch. Trust the curves' shape more than their height. Against runs that
-other people timed on real TPUs, the estimate is typically off by about 15%, in either direction,
-and sometimes by 40%. It also leaves out the input pipeline and the calls from Python.
+When the weights are to blame, no batch is small enough, and they have to be split over the chips.
+[Lesson 16](16_sharded_transformer.ipynb) does that.
 
-For your own model, `nbhelpers preflight model.keras --tpu v5e-8 --batch-size 1024` does the same
-from a terminal. It exits with status 1 when the model would not run, so it can guard a CI job on
-Linux. Where there is no compiler, only the op and input checks can fail it.
+## Will it use the chip well?
+
+A step has two costs, its arithmetic and its traffic to memory, and the chip works on both at once.
+Whichever takes longer sets the pace. Google rates a v5e chip at 197 trillion operations (**FLOPs**)
+a second, and its memory at 0.81 trillion bytes a second. So the matrix unit is kept busy only by a
+step that does 197 / 0.81 = **243 operations for each byte that it moves**. With fewer, the step is
+**memory-bound**, and with more it is **compute-bound**.
+
+Count both for one weight of a large dense layer, with a batch of B rows on the replica:
+
+| | In one training step with Adam | Total |
+| --- | --- | --- |
+| Arithmetic | A multiplication and an addition for each row: once forward, and twice backward | 6 x B operations |
+| Traffic, 4 bytes each time | The two passes read the weight. Its gradient is written, and read. Adam reads and writes the weight and its two averages | 40 bytes |
+
+The traffic does not depend on the batch, so a larger batch gets more work out of it. The sum says
+that the step turns compute-bound at 6 x B / 40 = 243, or **about 1,600 rows**. Let us test that on a
+dense model, and set a convolutional one beside it. Preflight also takes a function that builds the
+model, and then allocates no weights.
 """
+
+
+# %%
+def dense():
+    return classifier((8192,), *(layers.Dense(8192, "relu") for _ in range(6)))
+
+
+def convolutional():
+    convolutions = [layers.Conv2D(64, 3, padding="same", activation="relu") for _ in range(4)]
+    return classifier((32, 32, 3), *convolutions, layers.GlobalAveragePooling2D())
+
+
+sizes = (32, 128, 512, 1024, 2048, 4096)
+reports = {
+    build.__name__: {size: preflight(build, "v5e-1", size) for size in sizes}
+    for build in (dense, convolutional)
+}
+for name, by_size in reports.items():
+    bound = [size for size, report in by_size.items() if report.bound == "compute"]
+    print(f"The {name} model is compute-bound at these batches: {bound or 'none'}")
+
+# %% [markdown]
+"""
+Drawn as a chart, the two limits look like a roof, and are called the **roofline**. They meet at its
+**ridge**, and no step can be above them.
+"""
+
+# %% tags=["nbval-ignore-output"]
+PEAK, BANDWIDTH = 197, 0.81  # Trillions of operations, and of bytes, a second.
+
+figure, axes = plt.subplots(figsize=(7, 4), dpi=90, layout="constrained")
+roof = np.array([3, PEAK / BANDWIDTH, 1000])
+axes.loglog(roof, np.minimum(BANDWIDTH * roof, PEAK), color="gray", label="the chip's limits")
+axes.annotate("the ridge", (PEAK / BANDWIDTH, PEAK), (-25, 6), textcoords="offset points")
+for name, by_size in reports.items():
+    points = {size: (r.flops_per_byte, PEAK * r.peak_fraction) for size, r in by_size.items()}
+    [dots] = axes.plot(*zip(*points.values(), strict=True), "o", label=f"{name}, by batch size")
+    if name == "dense":
+        names, place = {size: f"{size:,}" for size in sizes}, {"xytext": (5, -11)}
+    else:  # Five of its dots coincide.
+        names, place = {32: "32", 128: "128 to 4,096"}, {"xytext": (-7, 4), "ha": "right"}
+    for size, text in names.items():
+        axes.annotate(text, points[size], textcoords="offset points", c=dots.get_color(), **place)
+axes.xaxis.set_major_formatter("{x:,.0f}")
+axes.yaxis.set_major_formatter("{x:,.0f}")
+axes.set(xlabel="operations for each byte moved", ylabel="trillion operations a second")
+axes.set_title("Two models on a v5e chip (estimated, not measured)", loc="left", fontweight="bold")
+axes.set_ylim(top=320)
+axes.legend(frameon=False)
+
+alt = (
+    "A roofline. The dense model climbs to the ridge as its batch grows. The other stays below it."
+)
+display(figure, metadata={"image/png": {"alt": alt}})
+plt.close(figure)
+
+# %% [markdown]
+"""
+The dense model climbs the slope and crosses the ridge between 1,024 and 2,048, as the sum said. Low
+on the slope, doubling the batch nearly doubles the examples a second. Near the ridge the gain fades,
+and the dots fall below the roof. That is because a step is many operations, one after another, and
+each has a limit of its own: the products are compute-bound by now, but Adam's update still waits for
+memory.
+
+The convolutional model is the exception. Its kernels are tiny and are applied at every pixel, so
+nearly all its traffic is activations, which grow with the batch just as the arithmetic does. Once
+128 examples fill the tiles, it stays where it is, and a larger batch gains nothing. What would speed
+it up is `mixed_bfloat16`, which halves the bytes.
+
+So 128 examples a replica is a floor, and not always enough. Count **rows**, which are whatever a
+kernel is applied to: a Transformer has one for each token, so a few long texts reach the ridge.
+
+## How much of your quota?
+
+Free TPU time comes by the hour. Tell preflight how many examples the whole run will see, here 50
+epochs of a million, and it turns the step time into hours.
+"""
+
+# %%
+hours = {}
+for size in (128, 2048):
+    hours[size] = preflight(dense, "v5e-1", size, examples=50 * 1_000_000).estimated_hours
+    print(f"At a batch of {size:,}: about {hours[size]:.1f} hours")
+
+# %% [markdown]
+"""
+Treat that as a floor. It leaves out the input pipeline, the calls from Python and the compile.
+
+## How far can you trust an estimate?
+
+The real TPU compiler also runs on a CPU, though only on Linux. The course keeps every figure that it
+has given us, so we can set the estimate beside it for two of this lesson's models, and for ResNet-50.
+Those figures were compiled from TensorFlow. The compiler refused `hungry`, so its figure there is only
+how much the step needs at least.
+"""
+
+# %% tags=["nbval-ignore-output"]
+resnet = keras.applications.ResNet50(weights=None, classifier_activation=None)
+resnet.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+estimates = {"awkward": mended, "ResNet50": preflight(resnet, "v5e-8", 1024), "hungry": too_big}
+
+recorded = {name: tpu_check.recorded_runs()[name]["figures"] for name in estimates}
+print(f"{'GiB':<10}{'compiler':>9}{'estimate':>10}  range")
+for name, report in estimates.items():
+    theirs, ours = recorded[name]["hbm_bytes"] / 2**30, report.hbm_bytes / 2**30
+    low, high = (size / 2**30 for size in report.hbm_range_bytes)
+    print(f"{name:<10}{theirs:9.3g}{ours:10.3g}  {low:.3g} to {high:.3g}")
+
+# %% [markdown]
+"""
+`awkward` is our mended model, with its 1,030 units. These three helped to choose the estimate's
+rules, so they flatter it. The manual's page *Measurements* gives its error on models that did not,
+and sets its step times beside runs that other people timed on real TPUs. In short, expect both
+figures to be within about a tenth for a large model, and sometimes off by a third. A model of a few
+megabytes can be off severalfold, but it fits anyway.
+
+When a verdict is too close to call, ask the compiler. Without `method="estimate"`, preflight does so
+wherever it can: on Colab and Kaggle, where it installs the compiler first, and on a Linux machine
+after `make compiler`. Anywhere else it estimates. The report's `evidence` says which it was.
+"""
+
+# %% tags=["nbval-ignore-output"]
+second = tpu_check.preflight(one_hidden_layer(1024), "v5e-8", 1024, method=preflight_method)
+print(f"It {second.verdict}, and its memory was {second.evidence}.")
 
 # %%
 results = nbhelpers.save_results(
     settings,
     failed=failed.to_dict(),
     mended=mended.to_dict(),
+    tidy=tidy.to_dict(),
     too_big=too_big.to_dict(),
-    estimated_microseconds=microseconds,
+    accumulated=accumulated.to_dict(),
+    second_opinion=second.to_dict(),
+    bounds={name: {size: r.bound for size, r in by.items()} for name, by in reports.items()},
+    estimated_microseconds={
+        name: {size: 1e6 * r.estimated_step_seconds / size for size, r in by_size.items()}
+        for name, by_size in reports.items()
+    },
+    estimated_hours=hours,
+    memory_errors={n: r.hbm_bytes / recorded[n]["hbm_bytes"] - 1 for n, r in estimates.items()},
 )
 
 # %% [markdown]
 """
 ## Exercise
 
-A float32 matrix is stored in tiles of 8 rows by 128 columns, with its axes in the order given.
-Return the bytes that it takes.
+Make this model fit on Colab's one chip, `v5e-1`. Keep its layers, and keep each update at `examples`
+examples, which will be a multiple of 1,024. Return the compiled model, and the batch size to give
+`fit`. To see the remedies, run `preflight` on the model yourself.
 """
 
 
 # %% tags=["exercise"]
-def tiled_bytes(rows, columns):
-    return None  # Your answer goes here.
+def made_to_fit(examples):
+    wide = [layers.Dense(2048, "tanh") for _ in range(4)]
+    net = keras.Sequential([keras.Input((2048, 64)), *wide, layers.GlobalAveragePooling1D()])
+    net.compile(keras.optimizers.Adam(), "mse")
+    return net, examples
 
 
-nbhelpers.exercises.check(tiled_bytes)
+nbhelpers.exercises.check(made_to_fit)
 
 # %% [markdown]
 """
 <details><summary>Solution</summary>
 
 ```python
-def tiled_bytes(rows, columns):
-    return 4 * (rows + -rows % 8) * (columns + -columns % 128)
+def made_to_fit(examples):
+    wide = [layers.Dense(2048, "tanh") for _ in range(4)]
+    net = keras.Sequential([keras.Input((2048, 64)), *wide, layers.GlobalAveragePooling1D()])
+    net.compile(keras.optimizers.Adam(gradient_accumulation_steps=examples // 128), "mse")
+    return net, 128
 ```
 
 </details>
@@ -295,9 +417,12 @@ def tiled_bytes(rows, columns):
 """
 ## Takeaways
 
-- Preflight a model before you spend TPU time on it.
-- Keep augmentation and strings in tf.data.
-- Prefer multiples of 128, and a batch large enough to reach the ridge.
+- Preflight a model, with its data, before you spend TPU time on it. From a terminal, that is
+  `nbhelpers preflight model.keras --tpu v5e-8 --batch-size 1024`.
+- Prefer multiples of 128, for widths and for each replica's batch.
+- When a step does not fit, find which part is to blame before you choose a remedy.
+- Raise the batch while doubling it still pays. That ends at the ridge, or sooner if the traffic is
+  mostly activations.
 
 Next: [11. Survive a lost runtime](11_checkpoints.ipynb).
 """

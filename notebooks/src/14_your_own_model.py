@@ -3,7 +3,7 @@
 # 14. Your own model and data
 
 This is the notebook to keep. Set `data`, edit one cell, and it checks that your model would
-compile for a TPU, trains it with checkpoints, and writes a CSV of predictions and a model for the
+work on a TPU, trains it with checkpoints, and writes a CSV of predictions and a model for the
 CPU. The training is plain `fit`, under the strategy of [lesson 3](03_keras_fit.ipynb) or
 [lesson 13](13_keras_on_jax.ipynb); take one of those first. Left as it is, the notebook trains on
 Fashion-MNIST in about a minute on a CPU.
@@ -49,7 +49,8 @@ id_feature = None  # In TFRecords: what to call each row of the CSV
 backbone_weights = "imagenet"  # With a keras.applications model: imagenet, or a weights file
 balance_classes = False  # Weigh each class's loss so that rare classes count as much
 patience = None  # Stop after this many epochs without a better validation loss; None never does
-preflight_tpu = "v5e-8"  # The TPU that preflight compiles for; None switches it off
+preflight_tpu = "v5e-8"  # The TPU that preflight checks for; None switches it off
+preflight_method = "auto"  # estimate, compile or auto (the TPU compiler where it can be had)
 photo = None  # An image file for the exported model to classify; None makes one from the data
 checkpoint_dir = None  # A folder, on Drive or gs://, to save in and resume from; None starts anew
 
@@ -65,7 +66,8 @@ settings = nbhelpers.configure(  # Checks the parameters, and chooses the device
     splits=splits, labels=labels, id_column=id_column, label_column=label_column,
     image_feature=image_feature, label_feature=label_feature, id_feature=id_feature,
     backbone_weights=backbone_weights, balance_classes=balance_classes, patience=patience,
-    preflight_tpu=preflight_tpu, photo=photo, checkpoint_dir=checkpoint_dir,
+    preflight_tpu=preflight_tpu, preflight_method=preflight_method, photo=photo,
+    checkpoint_dir=checkpoint_dir,
 )  # fmt: skip
 
 # %%
@@ -246,13 +248,16 @@ def compiled_model():
 """
 ## Preflight
 
-This compiles the training step for a TPU, without using one. A failed check does not stop the
-notebook, since a CPU or GPU may still train the model, so read the report before you switch
-runtimes. Once a model has passed, set `preflight_tpu` to `None` to save the time.
+This checks the training step and its batches for a TPU, without using one. It estimates the memory
+and the time, and says "likely passes" if there is room to spare. Where the real TPU compiler can be
+had, as on Colab and Kaggle, it asks that for the memory instead, which takes longer. A failed check
+does not stop the notebook, since a CPU or GPU may still train the model, so read the report before
+you switch runtimes.
 
-Expect some padding in the report: the default batch gives each core only 8 small images, which fill
-little of a tile ([lesson 10](10_preflight.ipynb)). That is harmless while memory is plentiful, and
-shrinks as you raise `batch_size` for the TPU.
+Look at how many times its data each tensor takes. A TPU stores a tensor in tiles of 8 x 128 numbers, and the default
+batch gives each of eight chips only 8 small images, which fill little of a tile
+([lesson 10](10_preflight.ipynb)). That is harmless while memory is plentiful, and shrinks as you
+raise `batch_size` for the TPU.
 
 The report names the backend that it judged, which is the one in use. JAX compiles some ops that
 TensorFlow cannot, so check with the `backend` that you will use on the TPU.
@@ -261,7 +266,14 @@ TensorFlow cannot, so check with the `backend` that you will use on the TPU.
 # %% tags=["nbval-ignore-output"]
 report = None
 if preflight_tpu:
-    report = nbhelpers.preflight(compiled_model(), preflight_tpu, data=batches_from(0))
+    report = nbhelpers.preflight(
+        compiled_model(),
+        preflight_tpu,
+        data=batches_from(0),
+        validation_data=held_out.get("validation"),
+        examples=plan.steps * plan.batch_size,
+        method=preflight_method,
+    )
 report
 
 # %% [markdown]
@@ -579,41 +591,28 @@ classify(export, photo_file)
 """
 ## Exercise
 
-Change this model until preflight passes. It works on a GPU with RGB images of any size, but yours
-are all `side` x `side`. The check hands it to preflight, and shows you the first complaint. On JAX there is one thing to
-change, and on TensorFlow two. With the compiler, a model that passes takes a minute to check.
+`photos` is a tf.data.Dataset of `(image, label)` pairs, and the images come in all sizes. A model
+with `Input((None, None, 3))` takes these batches on a GPU, but a TPU would compile again for every
+new shape. Change the batches until preflight has nothing to say, with images of `side` x `side`. The
+check shows you its first complaint.
 """
 
 
 # %% tags=["exercise"]
-def tpu_ready(side, classes):
-    return keras.Sequential(
-        [
-            keras.Input((None, None, 3)),
-            layers.RandomRotation(0.1),
-            layers.Conv2D(16, 3, activation="relu"),
-            layers.GlobalAveragePooling2D(),
-            layers.Dense(classes),
-        ]
-    )
+def one_shape(photos, side, size):
+    return photos.padded_batch(size)
 
 
-nbhelpers.exercises.check(tpu_ready)
+nbhelpers.exercises.check(one_shape)
 
 # %% [markdown]
 """
 <details><summary>Solution</summary>
 
 ```python
-def tpu_ready(side, classes):
-    return keras.Sequential(
-        [
-            keras.Input((side, side, 3)),  # One shape. The rotation belongs in tf.data.
-            layers.Conv2D(16, 3, activation="relu"),
-            layers.GlobalAveragePooling2D(),
-            layers.Dense(classes),
-        ]
-    )
+def one_shape(photos, side, size):
+    squares = photos.map(lambda image, label: (tf.image.resize(image, [side, side]), label))
+    return squares.batch(size, drop_remainder=True)  # A short last batch is a new shape too.
 ```
 
 </details>

@@ -6,9 +6,9 @@ Most people come to a TPU because their model does not fit anywhere else, and th
 they meet there is an out-of-memory error. Where does the memory go, and how do you get it back?
 
 You will write a small GPT and train it to write film reviews. Then you will scale the same code
-to two billion parameters, predict by hand that it cannot fit on eight chips, have the TPU compiler
+to two billion parameters, predict by hand that it cannot fit on eight chips, have preflight
 confirm that, and make it fit. Take [lesson 13](13_keras_on_jax.ipynb) first, for meshes and
-shardings, and [lesson 10](10_preflight.ipynb) for the compiler. This one takes about three
+shardings, and [lesson 10](10_preflight.ipynb) for preflight. This one takes about two
 minutes on a CPU. On Colab's single chip the small model trains on the chip, and the sharding is
 shown on logical CPU devices.
 
@@ -405,13 +405,13 @@ print(f"An eighth of that is {state_bytes / 8 / GIB:.2f} GiB. A v5e chip has 16 
 
 # %% [markdown]
 """
-Real models of this size are deeper and narrower. Ours is shallow because compile time grows with
-the number of blocks, and the budget works the same way.
+Real models of this size are deeper and narrower. Ours is shallow, which makes it quick to check,
+and the budget works the same way.
 
 ## Watch it fail to fit
 
 `v5e-8` is eight chips, with 128 GiB in all. But data parallelism puts the whole state on *each*,
-so our budget says that it will not fit. `preflight` asks the real TPU compiler, with no TPU. We
+so our budget says that it will not fit. `preflight` estimates the whole step, with no TPU. We
 hand it a function that builds the model, so that it can work from shapes, and never allocate the
 weights on this machine.
 
@@ -441,76 +441,83 @@ WAYS = {
     "fully sharded": case(MEDIUM, 32, fully_sharded, **BF16),
     "tensor parallel": case(MEDIUM, 32, tensor_parallel, (1, 8), **BF16),
 }
-CASES = LADDER | WAYS | {"sharded float32": case(LARGE, 64, fully_sharded)}
 
 
 # %% tags=["nbval-ignore-output"]
-refused = nbhelpers.preflight(**LADDER["as written"])
+estimate = partial(nbhelpers.preflight, method="estimate")
+refused = estimate(**LADDER["as written"])
 refused
 
 # %% [markdown]
 """
-The report blames the weights and the optimizer, as our budget did, and so a smaller batch would
-not help. Its limit is 15.75 GiB, because a little of the 16 is reserved. Where the compiler is not
-installed, preflight refuses on the state alone, and its "at least" is lower than the chart's below.
-
-Of its remedies, `layout="fsdp"` is a ready-made map like our `fully_sharded`. Plain `"bfloat16"`
-would halve the state, but rounds small updates away, so we use `"mixed_bfloat16"`, which does not.
+The state alone is over the limit, as our budget said, so this verdict is certain, and no smaller
+batch would help. The limit is 15.75 GiB, because a little of the 16 is reserved. No single remedy is
+enough on this slice either, so the report puts a few together. Its `layout="fsdp"` is a ready-made map
+like our `fully_sharded`. LoRA, which trains only small additions to the weights, is the next lesson.
 
 ## Make it fit, one remedy at a time
 
 | Remedy | In the code | Saves | Costs |
 | --- | --- | --- | --- |
-| **bfloat16** | `dtype="mixed_bfloat16"` | Half of the activations. The state stays float32 | A little precision |
+| **bfloat16** | `dtype="mixed_bfloat16"` | Up to half of the activations. The state stays float32 | A little precision |
 | **Sharded weights** | The layout map | Seven eighths of the state and the gradients | Communication |
 | **Rematerialisation** | `keras.RematScope` | The activations inside each block, which are computed again for the backward pass | Up to one more forward pass |
 | **Accumulation** | `gradient_accumulation_steps` | Activations, by adding up the gradients of several small batches | 4 bytes a parameter to hold the sum |
 
-Only sharding shrinks the state, so nothing passes without it. We try the first three together, which
-compiles for a minute or two. If the report says that it was not fully checked, this machine lacks the compiler, and it names the fix.
+Only sharding shrinks the state, so nothing passes without it. Here are the first three together.
 """
 
 # %% tags=["nbval-ignore-output"]
-sharded = nbhelpers.preflight(**LADDER["+ rematerialisation"])
+reports = {name: estimate(**arguments) for name, arguments in (LADDER | WAYS).items()}
+sharded = reports["+ rematerialisation"]
 sharded
 
 # %% [markdown]
 """
-All five cases would take ten minutes, so the charts come from reports that the compiler made in
-advance for this same code. To check any of them, run `nbhelpers.preflight(**CASES[name])`.
-
-First, was our budget right? The compiler counts the bytes that a step is given on each chip, which
-are the state and a few rows of tokens.
+Was our budget right, and is the estimate? The real TPU compiler once judged these same cases, and
+the course keeps its answers. They do not change if you edit the model. The compiler counted the bytes
+that a step is given on each chip, which are the state and a few rows of tokens, and the memory that
+the whole step needs.
 """
 
 # %%
-stored = nbhelpers.stored_preflights("16_sharded_transformer")
+recorded = nbhelpers.stored_preflights("16_sharded_transformer")
 
-by_hand, by_compiler = state_bytes / 8, stored["+ sharded weights"].argument_bytes
+by_hand, by_compiler = state_bytes / 8, recorded["+ sharded weights"].argument_bytes
 print(f"By hand {by_hand / GIB:.3f} GiB a chip, and by the compiler {by_compiler / GIB:.3f} GiB.")
+for name in LADDER:
+    print(f"{name:<20} estimate: {reports[name].verdict:<18} compiler: {recorded[name].verdict}")
 
-memory = {name: stored[name].hbm_bytes / GIB for name in LADDER}
-too_large = [name for name in LADDER if not stored[name].ok]
-limit = {"a v5e chip": refused.hbm_limit_bytes / GIB}
-title = "Memory on each chip of v5e-8 (stored reports)"
-nbhelpers.plots.bars(memory, title, "GiB; hatched bars do not fit", 1, too_large, limit)
+# %% tags=["nbval-ignore-output"]
+memory = {}
+for name in LADDER:
+    memory[f"{name}: estimate"] = reports[name].hbm_bytes / GIB
+    memory[f"{name}: compiler"] = recorded[name].hbm_bytes / GIB
+limit = refused.hbm_limit_bytes / GIB
+too_large = [name for name, size in memory.items() if size > limit]
+title, unit = "Memory on each chip of v5e-8", "GiB; hatched bars do not fit"
+nbhelpers.plots.bars(memory, title, unit, 2, too_large, {"a v5e chip": limit})
 
 # %% [markdown]
 """
-bfloat16 alone cannot help enough, since the state by itself is over the limit. Sharding brings the
-step down to the limit, with nothing to spare: when memory is short, the compiler rearranges a step
-until it just fits. The last two remedies buy room, and we pay for it in time. With accumulation,
-one update takes four small steps, so we count all four.
+bfloat16 alone helps little. The state is over the limit by itself, and the gradients and attention's
+softmax stay in float32. Sharding brings the step down to the limit, with nothing to spare. When memory
+is short, the compiler rearranges a step until it just fits, and the estimate allows for that. Its range
+then holds the limit, so it finds the case too close to call. With rematerialisation the estimate is
+well under the compiler's figure, so go by the top of its range, as the verdict does.
+
+The last two remedies buy room, and we pay for it in time. With accumulation, one update takes four
+small steps, so we count all four.
 """
 
-# %%
+# %% tags=["nbval-ignore-output"]
 update_ms = {}
 for name in LADDER:
-    seconds = stored[name].estimated_step_seconds
-    small_steps = 64 // stored[name].batch_size
-    update_ms[name] = 1000 * seconds * small_steps if seconds else None
+    report = reports[name]
+    small_steps = 64 // report.batch_size
+    update_ms[name] = 1000 * report.estimated_step_seconds * small_steps if report.ok else None
 
-title = "Time for 64 rows: estimated, not measured (stored reports)"
+title = "Time for a batch of 64 (estimated, not measured)"
 nbhelpers.plots.bars(update_ms, title, "milliseconds", missing="does not fit")
 
 # %% [markdown]
@@ -529,14 +536,14 @@ an all-gather of the same array.
 - **Tensor parallel** exchanges activations, so its cost grows with the batch.
 """
 
-# %%
-communication = {name: 1000 * stored[name].communication_seconds for name in WAYS}
-labelled = {
-    f"{name}\n{stored[name].hbm_bytes / GIB:.1f} GiB a chip": communication[name] for name in WAYS
-}
-title = "Communication in a step: estimated (stored reports)"
-nbhelpers.plots.bars(labelled, title, "milliseconds")
+# %% tags=["nbval-ignore-output"]
+times = {}
+for name in WAYS:
+    times[f"{name}: the whole step"] = 1000 * reports[name].estimated_step_seconds
+    times[f"{name}: communication"] = 1000 * reports[name].communication_seconds
+nbhelpers.plots.bars(times, "A step on v5e-8 (estimated, not measured)", "milliseconds")
 
+# %%
 results = nbhelpers.save_results(
     settings,
     model="gpt",
@@ -555,15 +562,19 @@ results = nbhelpers.save_results(
     hand_budget_bytes=by_hand,
     refused=refused.to_dict(),
     sharded=sharded.to_dict(),
+    estimated_ms=times,
 )
 
 # %% [markdown]
 """
-Communication is not the whole step. Much of it runs beside the arithmetic, and a fully sharded chip
-updates only an eighth of the weights, so here its whole step is estimated to be a little *faster*
-than the data-parallel one. Data parallelism is the simplest while the state fits on one chip. Shard
-fully when it does not, and add
-tensor parallelism when there are too few rows to give each chip some, as in generating text.
+Full sharding communicates more than data parallelism, and yet its whole step is shorter. Its gathers
+run beside the arithmetic, where an all-reduce is waited for, and each chip updates only an eighth of
+the weights. Tensor parallelism exchanges so much at this batch that the arithmetic hides behind the
+communication, instead of the other way round.
+
+Data parallelism is the simplest while the state fits on one chip. Shard fully when it
+does not, and add tensor parallelism when there are too few rows to give each chip some, as in
+generating text.
 
 ## Exercise
 

@@ -95,17 +95,14 @@ their own, such as `keras_hub.models.GemmaBackbone.get_layout_map(mesh)`: if you
 use that in place of `layout_for(devices)` below.
 """
 
-# %% tags=["preflighted"]
+# %%
+import math
 from functools import partial
 
+import jax
 import keras
 import keras_hub
 import numpy as np
-
-# %%
-import math
-
-import jax
 
 
 def layout_for(devices):
@@ -335,82 +332,60 @@ inputs of each matrix product to bfloat16, which keeps two or three digits, and 
 DistilGPT-2 is tiny. Here are models with the shapes of Gemma 2B and Gemma 7B, which in fact have
 2.5 and 8.5 billion parameters. Preflight needs only shapes, so nothing is downloaded. Each chip
 gets one row of 512 tokens, and on eight chips every weight is split. With LoRA the frozen weights
-can be stored in bfloat16, at 2 bytes each. Weights that are trained stay in float32, because small
-updates would be lost to rounding.
+can be stored in bfloat16, at 2 bytes each, or rounded further to **int8**, at 1 byte. Weights that are
+trained stay in float32, because small updates would be lost to rounding.
 """
 
-# %% tags=["preflighted"]
+# %%
 SIZES = {
     "2B": {"num_layers": 18, "hidden_dim": 2048, "intermediate_dim": 32_768, "num_query_heads": 8, "num_key_value_heads": 1},
     "7B": {"num_layers": 28, "hidden_dim": 3072, "intermediate_dim": 49_152, "num_query_heads": 16, "num_key_value_heads": 16},
 }  # fmt: skip
+# int8 for the blocks' kernels, as in a quantised preset, and bfloat16 for the rest.
+INT8 = keras.dtype_policies.DTypePolicyMap("bfloat16")
+INT8[".*/(ffw_.*|query|key|value|attention_output)"] = keras.dtype_policies.get(
+    "int8_from_bfloat16"
+)
+POLICIES = {"full": "mixed_bfloat16", "LoRA": "bfloat16", "int8 LoRA": INT8}
 
 
 def gemma(size, method):
-    policy = "bfloat16" if method == "LoRA" else "mixed_bfloat16"
+    policy = POLICIES[method]
     backbone = keras_hub.models.GemmaBackbone(256_000, head_dim=256, dtype=policy, **SIZES[size])
-    if method == "LoRA":
+    if method != "full":
         backbone.enable_lora(rank=4)
     return keras_hub.models.GemmaCausalLM(backbone)  # It comes compiled, with Adam.
 
 
-def case(size, method, chips):
+def estimate(size, method, chips):
     tokens = np.zeros((chips, 512), "int32")
-    return {
-        "model": partial(gemma, size, method),
-        "tpu": f"v5e-{chips}",
-        "batch_size": chips,
-        "data": ({"token_ids": tokens, "padding_mask": tokens == 0}, tokens),
-        "layout": "fsdp" if chips > 1 else None,
-    }
+    data = {"token_ids": tokens, "padding_mask": tokens == 0}, tokens
+    build, split = partial(gemma, size, method), "fsdp" if chips > 1 else None
+    return nbhelpers.preflight(build, f"v5e-{chips}", chips, data, layout=split, method="estimate")
 
-
-CASES = {
-    f"{size}, {method}, v5e-{chips}": case(size, method, chips)
-    for chips in (1, 8)
-    for size in SIZES
-    for method in ("LoRA", "full")
-}
 
 # %% [markdown]
 """
-We ask two questions live: whether the model that we just trained fits on Colab's one chip, and
-whether full fine-tuning of the 2B model does. Without the compiler (see
-[lesson 10](10_preflight.ipynb)), preflight can still refuse a model whose weights and optimizer are
-too large, but it passes none, and says "not checked".
+The first row is the model that we just trained, on Colab's one chip. Each of the others takes some
+seconds to trace. The total is an estimate ([lesson 10](10_preflight.ipynb)), so it comes with a range.
 """
 
 # %% tags=["nbval-ignore-output"]
 on_cpu.compile("adam", lm.loss, weighted_metrics=None)
-live = {
-    "This lesson's model, LoRA, v5e-1": nbhelpers.preflight(
-        on_cpu, "v5e-1", batch, as_batch(test_rows)
-    ),
-    "2B, full, v5e-1": nbhelpers.preflight(**CASES["2B, full, v5e-1"]),
-}
-for name, report in live.items():
-    print(f"{name}: {report.verdict}")
+ours = nbhelpers.preflight(on_cpu, "v5e-1", batch, as_batch(test_rows), method="estimate")
+reports = {"Ours, LoRA, v5e-1": ours}
+for size, method, chips in [
+    *(("2B", "LoRA", 1), ("2B", "full", 1), ("7B", "LoRA", 1), ("7B", "int8 LoRA", 1)),
+    *(("2B", "full", 8), ("7B", "LoRA", 8), ("7B", "full", 8)),
+]:
+    reports[f"{size}, {method}, v5e-{chips}"] = estimate(size, method, chips)
 
-# %% [markdown]
-"""
-A large model that fits takes minutes to compile, so the whole table comes from stored reports of
-the same `CASES`. To check any row yourself, run `nbhelpers.preflight(**CASES[name])`.
-"""
-
-# %%
-stored = nbhelpers.stored_preflights("17_finetune_language_model")
-
-VERDICTS = {
-    "passes": "fits",
-    "fails": "does not fit",
-    "not checked": "the state fits; not compiled",
-}
-
-print(f"{'GiB on each chip':<17}{'weights':>8}{'optimizer':>10}{'in all':>8}")
-for name, report in stored.items():
-    weights, optimizer = report.weight_bytes / 2**30, report.optimizer_bytes / 2**30
-    in_all = f"{report.hbm_bytes / 2**30:.1f}" if report.compiled else "-"
-    print(f"{name:<17}{weights:8.1f}{optimizer:10.1f}{in_all:>8}  {VERDICTS[report.verdict]}")
+print(f"{'GiB on each chip':<22}{'weights':>8}{'optimizer':>10}{'in all':>8}{'range':>14}  verdict")
+for name, report in reports.items():
+    sizes = (report.weight_bytes, report.optimizer_bytes, report.hbm_bytes, *report.hbm_range_bytes)
+    weights, optimizer, in_all, low, high = (size / 2**30 for size in sizes)
+    between = f"{low:.1f} to {high:.1f}"
+    print(f"{name:<22}{weights:8.1f}{optimizer:10.1f}{in_all:8.1f}{between:>14}  {report.verdict}")
 
 # %%
 results = nbhelpers.save_results(
@@ -429,14 +404,16 @@ results = nbhelpers.save_results(
     share_on_each_device=on_each / lm.count_params(),
     pretrained_logit_gap=pretrained_gap,
     reloaded_logit_gap=reloaded_gap,
-    live_preflights={name: report.to_dict() for name, report in live.items()},
+    live_preflights={name: report.to_dict() for name, report in reports.items()},
 )
 
 # %% [markdown]
 """
-A v5e chip has 15.75 GiB to give. LoRA removes the optimizer's column, but not the weights': the 7B
-model's are too large for one chip even in bfloat16, so they need more chips, or a larger one. A row that
-was not compiled leaves out the gradients and activations, so run that one before you rely on it.
+A v5e chip has 15.75 GiB to give. On Colab's one chip, the 2B model can be tuned with LoRA, but not in
+full. LoRA removes the optimizer's column and leaves the weights', so the 7B model is too large there
+even in bfloat16, and needs int8. Kaggle's eight chips tune all of the 2B model, and the 7B with LoRA.
+All of the 7B is another matter: its weights and optimizer fit, but the gradients and activations come
+on top. To see what would help any row, show its report, as in `reports["7B, full, v5e-8"]`.
 
 ## Exercise
 
