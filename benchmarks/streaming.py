@@ -22,7 +22,7 @@ def one_pass(files: list[str], examples: int) -> None:
     import keras
 
     import nbhelpers
-    from nbhelpers.data.records import Shards
+    from nbhelpers.images.records import Shards
 
     net = nbhelpers.build_model("mlp")
     net.compile(nbhelpers.FusedAdam(), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
@@ -38,7 +38,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     rounds = parser.parse_args().rounds
     nbhelpers.setup()
-    from nbhelpers.data.records import write_shards
+    from nbhelpers.images.records import write_shards
 
     mnist = nbhelpers.load_data("mnist", "full")
     pairs = list(zip(mnist.x_train, mnist.y_train, strict=True))

@@ -22,7 +22,7 @@ if TYPE_CHECKING:  # For editors and type checkers. A test keeps this equal to t
     from nbhelpers.data.batches import evaluation_batches as evaluation_batches
     from nbhelpers.data.batches import training_batches as training_batches
     from nbhelpers.data.datasets import load_data as load_data
-    from nbhelpers.data.images.sets import load_images as load_images
+    from nbhelpers.images.sets import load_images as load_images
     from nbhelpers.lesson.comparison import compare_results as compare_results
     from nbhelpers.lesson.results import save_results as save_results
     from nbhelpers.lesson.settings import configure as configure
@@ -56,7 +56,7 @@ _MODULE_OF = {
     "cpu_strategy": "backends.devices",
     "plan_training": "training.plan",
     "load_data": "data.datasets",
-    "load_images": "data.images.sets",
+    "load_images": "images.sets",
     "build_model": "training.models",
     "build_backbone": "training.models",
     "training_batches": "data.batches",

@@ -16,6 +16,10 @@ import nbhelpers
 from nbhelpers.backends.devices import choose_device
 
 ROOT = Path(__file__).resolve().parents[1]
+# For a child process that imports a test's module.
+TESTS_ON_PATH = {
+    "PYTHONPATH": os.pathsep.join(str(ROOT / "tests" / name) for name in ("", "core", "tpu_check"))
+}
 HAS_COMPILER = importlib.util.find_spec("libtpu") is not None
 SOUND = "passes" if HAS_COMPILER else "likely passes"  # Preflight's verdict on a sound model.
 PLATFORM_VARIABLES = ("COLAB_", "KAGGLE_", "ISTPUVM", "TFDS_", "NBHELPERS_", "PYTEST_")

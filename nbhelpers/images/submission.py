@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from nbhelpers._errors import DataError
-from nbhelpers.data.images.items import listing
-from nbhelpers.data.images.tables import Finder, Table, find_each
-from nbhelpers.data.images.vocabulary import words
+from nbhelpers.images.items import listing
+from nbhelpers.images.tables import Finder, Table, find_each
+from nbhelpers.images.vocabulary import words
 
 ID, CLASS = "id", "class"
 

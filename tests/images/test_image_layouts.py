@@ -16,8 +16,8 @@ from test_resuming import owned_by_another_process
 
 import nbhelpers
 from nbhelpers import DataError, ParameterError
-from nbhelpers.data import records
-from nbhelpers.data.images.vocabulary import split_of
+from nbhelpers.images import records
+from nbhelpers.images.vocabulary import split_of
 
 # ruff: noqa: F811 (The fixture `load` is imported.)
 TWO = [0, 1] * 5

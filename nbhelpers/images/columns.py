@@ -4,10 +4,10 @@ import re
 import unicodedata
 
 from nbhelpers._errors import DataError
-from nbhelpers.data.images.items import listing
-from nbhelpers.data.images.tables import Finder, Table
-from nbhelpers.data.images.tree import text
-from nbhelpers.data.images.vocabulary import SPLIT_OF_WORD, words
+from nbhelpers.images.items import listing
+from nbhelpers.images.tables import Finder, Table
+from nbhelpers.images.tree import text
+from nbhelpers.images.vocabulary import SPLIT_OF_WORD, words
 
 LABEL_WORDS = {"label", "labels", "class", "target", "category"}
 ID_WORDS = {"id", "image", "img", "file", "filename", "path"}

@@ -3,10 +3,9 @@
 import json
 import statistics
 import sys
-from pathlib import Path
 
 import pytest
-from conftest import BACKEND, ROOT, run
+from conftest import BACKEND, ROOT, TESTS_ON_PATH, run
 from model_zoo import ROWS, ZOO
 
 import tpu_check
@@ -78,7 +77,7 @@ def zoo_memory():
 def test_the_backends_agree_on_memory():
     """TensorFlow refuses the rotation, so that model has no figure to compare."""
     code = "import json, conftest, test_estimate_accuracy as t; print(json.dumps(t.zoo_memory()))"
-    variables = {"KERAS_BACKEND": "jax", "PYTHONPATH": Path(__file__).parent}
+    variables = {"KERAS_BACKEND": "jax"} | TESTS_ON_PATH
     done = run(sys.executable, "-c", code, cwd=ROOT, env=variables)
     on_jax = json.loads(done.stdout.splitlines()[-1])
     for name, (small, large) in zoo_memory().items():

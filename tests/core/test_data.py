@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nbhelpers
-from nbhelpers.data import datasets, records
+from nbhelpers.data import datasets
+from nbhelpers.images import records
 
 
 @pytest.mark.parametrize("name", datasets.SAMPLE_SIZES)

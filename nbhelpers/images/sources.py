@@ -9,14 +9,14 @@ from typing import Any
 
 from nbhelpers._errors import DataError, ParameterError
 from nbhelpers.data.datasets import Data, load_tfds
-from nbhelpers.data.images.arrays import read_npz
-from nbhelpers.data.images.folders import read_folders
-from nbhelpers.data.images.items import Item, Source, listing
-from nbhelpers.data.images.labelled import Competition, TableOptions, find_sample
-from nbhelpers.data.images.tables import TABLE_FILE
-from nbhelpers.data.images.tfrecords import Features, bucket_files, read_records
-from nbhelpers.data.images.tree import Tree, text
-from nbhelpers.data.images.vocabulary import split_of
+from nbhelpers.images.arrays import read_npz
+from nbhelpers.images.folders import read_folders
+from nbhelpers.images.items import Item, Source, listing
+from nbhelpers.images.labelled import Competition, TableOptions, find_sample
+from nbhelpers.images.tables import TABLE_FILE
+from nbhelpers.images.tfrecords import Features, bucket_files, read_records
+from nbhelpers.images.tree import Tree, text
+from nbhelpers.images.vocabulary import split_of
 
 # Named by content, so that a shard replaces neither a reader's file nor another set's.
 SHARD_NAME = re.compile(r"(train|validation|test)-([0-9a-f]{16})-\d{5}\.tfrecord")

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from nbhelpers._errors import DataError, suggestion
-from nbhelpers.data.images.items import Item, Source, listing, plain_label
-from nbhelpers.data.images.vocabulary import split_of
+from nbhelpers.images.items import Item, Source, listing, plain_label
+from nbhelpers.images.vocabulary import split_of
 
 ROLE_OF_WORD = {"x": "x", "images": "x", "y": "y", "labels": "y"}
 ROUNDING = 0.01  # How far arithmetic may have pushed a pixel out of its range.

@@ -8,9 +8,9 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from nbhelpers._errors import DataError, suggestion
-from nbhelpers.data.images.items import Item, Source, listing
-from nbhelpers.data.images.tree import Parts, Tree, folder_text, text
-from nbhelpers.data.images.vocabulary import SPLITS_EXAMPLE, is_only_a_split, split_of, words
+from nbhelpers.images.items import Item, Source, listing
+from nbhelpers.images.tree import Parts, Tree, folder_text, text
+from nbhelpers.images.vocabulary import SPLITS_EXAMPLE, is_only_a_split, split_of, words
 
 IMAGE_WORDS = {"images", "image", "imgs", "img", "jpegimages", "inputs"}
 MASK_WORDS = {"masks", "labels", "annotations", "segmentations", "trimaps", "gt"}

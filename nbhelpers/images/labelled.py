@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nbhelpers._errors import DataError
-from nbhelpers.data.images import columns
-from nbhelpers.data.images.folders import named_places, place_of
-from nbhelpers.data.images.items import Item, Source, listing
-from nbhelpers.data.images.tables import TABLE_FILE, Finder, Table, find_each, read_table
-from nbhelpers.data.images.tree import Parts, Tree, folder_text, text
-from nbhelpers.data.images.vocabulary import split_of, words
+from nbhelpers.images import columns
+from nbhelpers.images.folders import named_places, place_of
+from nbhelpers.images.items import Item, Source, listing
+from nbhelpers.images.tables import TABLE_FILE, Finder, Table, find_each, read_table
+from nbhelpers.images.tree import Parts, Tree, folder_text, text
+from nbhelpers.images.vocabulary import split_of, words
 
 # Where a split's ids are looked for, in turn: 1.png may well be in both train/ and test/.
 SEARCH_ORDER = {

@@ -7,14 +7,14 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
-from conftest import BACKEND, run, tiny_data, tiny_model
+from conftest import BACKEND, ROOT, TESTS_ON_PATH, run, tiny_data, tiny_model
 
 import nbhelpers
 from nbhelpers import CheckpointError, Checkpoints, largest_difference
 
 pytestmark = pytest.mark.both_backends
 BATCHES = partial(nbhelpers.training_batches, *tiny_data(), 16, 0)
-FORMAT_1 = Path(__file__).with_name("fixtures") / "checkpoints-format-1"
+FORMAT_1 = ROOT / "tests" / "fixtures" / "checkpoints-format-1"
 
 
 def train(folder, steps, replicas=1):
@@ -71,7 +71,7 @@ assert Checkpoints({str(tmp_path / "saved")!r}, tiny_model()).restore() == 10
 np.savez({str(tmp_path / "resumed.npz")!r}, *train({str(tmp_path / "saved")!r}, 20).get_weights())
 """
     other = {"KERAS_BACKEND": "jax" if BACKEND == "tensorflow" else "tensorflow"}
-    done = run(sys.executable, "-c", code, cwd=Path(__file__).parent, env=other)
+    done = run(sys.executable, "-c", code, env=other | TESTS_ON_PATH)
     assert done.returncode == 0, done.stderr
     resumed = list(np.load(tmp_path / "resumed.npz").values())
     assert largest_difference(resumed, train(tmp_path / "whole", 20, 8).get_weights()) < 1e-4
@@ -160,8 +160,6 @@ resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500))  # Writes now fail, as on 
 checkpoints.save(10)
 """
     before = contents(saved)
-    done = run(
-        sys.executable, "-c", code, cwd=Path(__file__).parent, env={"KERAS_BACKEND": BACKEND}
-    )
+    done = run(sys.executable, "-c", code, env={"KERAS_BACKEND": BACKEND} | TESTS_ON_PATH)
     assert "Could not save step 10" in done.stderr
     assert contents(saved) == before

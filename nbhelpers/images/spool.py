@@ -7,8 +7,8 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from nbhelpers._errors import DataError, suggestion
-from nbhelpers.data.images.files import Decoder, Unreadable, resized
-from nbhelpers.data.images.items import Item
+from nbhelpers.images.files import Decoder, Unreadable, resized
+from nbhelpers.images.items import Item
 
 HELD_OUT = 0.2
 

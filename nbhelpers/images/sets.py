@@ -17,16 +17,16 @@ import tensorflow as tf
 from nbhelpers._checks import IMAGE_SIZE, SEED, optional, require
 from nbhelpers._errors import DataError
 from nbhelpers.data.datasets import Data
-from nbhelpers.data.images import submission
-from nbhelpers.data.images.files import Decoder, side_lengths
-from nbhelpers.data.images.items import Source, listing
-from nbhelpers.data.images.labelled import TableOptions
-from nbhelpers.data.images.sources import SHARD_NAME, read_source
-from nbhelpers.data.images.spool import Row, Spool
-from nbhelpers.data.images.tables import read_table
-from nbhelpers.data.images.tfrecords import Features
-from nbhelpers.data.images.vocabulary import parse_splits
-from nbhelpers.data.records import Shards, write_shards
+from nbhelpers.images import submission
+from nbhelpers.images.files import Decoder, side_lengths
+from nbhelpers.images.items import Source, listing
+from nbhelpers.images.labelled import TableOptions
+from nbhelpers.images.records import Shards, write_shards
+from nbhelpers.images.sources import SHARD_NAME, read_source
+from nbhelpers.images.spool import Row, Spool
+from nbhelpers.images.tables import read_table
+from nbhelpers.images.tfrecords import Features
+from nbhelpers.images.vocabulary import parse_splits
 from nbhelpers.runtime import ownership
 from nbhelpers.runtime.notices import say
 

@@ -14,10 +14,10 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 
 from nbhelpers._errors import DataError, suggestion
-from nbhelpers.data.images.files import side_lengths
-from nbhelpers.data.images.items import Item, Source, listing, plain_label
-from nbhelpers.data.images.tree import RECORD_FILE, is_clutter
-from nbhelpers.data.images.vocabulary import SPLITS_EXAMPLE, split_of, splits_in
+from nbhelpers.images.files import side_lengths
+from nbhelpers.images.items import Item, Source, listing, plain_label
+from nbhelpers.images.tree import RECORD_FILE, is_clutter
+from nbhelpers.images.vocabulary import SPLITS_EXAMPLE, split_of, splits_in
 
 FRAME_BYTES = 16  # Around each record: its length, and two checksums.
 ID_FEATURES = ("id", "image_id", "image_name")

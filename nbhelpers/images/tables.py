@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nbhelpers._errors import DataError, suggestion
-from nbhelpers.data.images.items import listing
-from nbhelpers.data.images.tree import text
+from nbhelpers.images.items import listing
+from nbhelpers.images.tree import text
 
 TABLE_FILE = re.compile(r"\.[ct]sv$", re.IGNORECASE)
 

@@ -15,7 +15,7 @@ from image_folders import NAMES, write_clean, write_competition, write_untidy
 from test_release import RELEASE
 
 import nbhelpers
-from nbhelpers.data.images.files import Decoder, resized
+from nbhelpers.images.files import Decoder, resized
 from nbhelpers.tools.lessons import find_notebook, read_notebook, tagged
 
 LESSON = find_notebook("14")

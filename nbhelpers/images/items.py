@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nbhelpers._errors import DataError
-from nbhelpers.data.images.files import Content
+from nbhelpers.images.files import Content
 
 
 class Item(NamedTuple):
