@@ -1,7 +1,9 @@
 """Errors whose message names a cause and a fix."""
 
 import difflib
+import importlib
 from collections.abc import Iterable
+from types import ModuleType
 
 
 class ExplainedError(Exception):
@@ -38,3 +40,16 @@ def suggestion(word: object, known: Iterable[str]) -> str:
     """A sentence that offers the known word nearest to a misspelt one, or nothing."""
     near = difflib.get_close_matches(str(word), list(known), n=1)
     return f" Did you mean {near[0]!r}?" if near else ""
+
+
+def import_part(module: str, wanted_for: str) -> ModuleType:
+    """Import a module of this package, which an upload for Colab or Kaggle may not carry."""
+    try:
+        return importlib.import_module(f"nbhelpers.{module}")
+    except ModuleNotFoundError as error:
+        if not str(error.name).startswith(("nbhelpers", "tpu_check")):
+            raise
+        raise SetupError(
+            f"This notebook carries only the helpers that its lesson uses, and not {wanted_for}. "
+            "Export it again with `nbhelpers export DIR --all-helpers`, or install the course."
+        ) from None

@@ -18,7 +18,10 @@ def connect(device: str = "auto", tpu_name: str = "local", replicas: int = 8) ->
     Under JAX that is a `keras.distribution.DataParallel`, which is also set as Keras's default.
     On both backends it has `scope()` and `num_replicas_in_sync`.
     """
-    kind = choose_device(device, tpu_name, replicas)
+    return strategy_for(choose_device(device, tpu_name, replicas), tpu_name, replicas)
+
+
+def strategy_for(kind: str, tpu_name: str, replicas: int) -> Any:
     strategy = backends.current().connect(kind, tpu_name, replicas)
     count = strategy.num_replicas_in_sync
     noun = "replica" if count == 1 else "replicas"

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from nbhelpers._checks import COUNT, check_batch_fits, require
 from nbhelpers.data.nests import paired, take_rows
-from nbhelpers.runtime.notices import say
+from nbhelpers.runtime.ownership import say
 
 BLOCK_BYTES, MOST_BATCHES_A_BLOCK = 2**20, 32
 

@@ -12,26 +12,35 @@ MUST_MATCH = (
     *("model", "batch_size", "data", "train_examples", "backend", "optimizer", "learning_rate"),
     *("epochs", "steps_per_epoch", "steps_per_execution"),
 )
-UNSTATED = {"backend": "tensorflow"}  # Results from before there was a choice.
+
+
+def read_results(path: Path) -> dict[str, Any]:
+    """A results file's content. A ValueError says why there is none."""
+    try:
+        results = json.loads(path.read_bytes())
+        is_newer = results["format_version"] > FORMAT_VERSION
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise ValueError(f"it has no readable results ({error!r})") from error
+    if is_newer:
+        raise ValueError("it was written by a newer nbhelpers")
+    return {"backend": "tensorflow", **results}  # The first release had no other.
 
 
 def compare_results(reference: dict[str, Any], folders: Iterable[Any]) -> list[dict[str, Any]]:
     """Every results file under `folders`, with `name`, and `differs_in` against `reference`."""
-    runs: dict[str, dict[str, Any]] = {}
+    ours, runs = {"backend": "tensorflow", **reference}, {}
     for folder in (Path(folder).expanduser() for folder in folders if folder):
         if not folder.exists():
             raise DataError(f"{folder} does not exist. Name a folder of results files.")
-        for path in sorted(folder.rglob("*.json")) if folder.is_dir() else [folder]:
+        files = set(folder.rglob("*.json")) - set(folder.rglob("*.previous.json"))
+        for path in sorted(files) if folder.is_dir() else [folder]:
             try:
-                run = json.loads(path.read_bytes())
-                if run["format_version"] > FORMAT_VERSION:
-                    raise ValueError("written by a newer nbhelpers")
+                run = read_results(path)
                 float(run["examples_per_second"]), float(run["test_accuracy"])
                 name = f"{run.get('chip') or run['device'].upper()} x{run['replicas']}"
             except (ValueError, KeyError, TypeError, AttributeError) as error:
                 print(f"Left out {path.name}: not the results of a timed run ({error!r}).")
                 continue
-            ours, theirs = UNSTATED | reference, UNSTATED | run
-            differs_in = [key for key in MUST_MATCH if theirs.get(key) != ours.get(key)]
+            differs_in = [key for key in MUST_MATCH if run.get(key) != ours.get(key)]
             runs[json.dumps(run, sort_keys=True)] = run | {"name": name, "differs_in": differs_in}
     return list(runs.values())

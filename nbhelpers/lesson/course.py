@@ -1,12 +1,46 @@
-"""Which lessons are tied to TensorFlow, and which never use an accelerator."""
+"""What each lesson declares and needs."""
 
-# Each TensorFlow-only lesson, and the lesson that comes nearest to it on JAX.
-JAX_COUNTERPARTS = {
-    "01_connect": "13_keras_on_jax",
-    "02_strategy": "15_jax_custom_loop",
-    "03_keras_fit": "13_keras_on_jax",
-    "04_custom_loop": "15_jax_custom_loop",
-    "05_multi_step": "15_jax_custom_loop",
-    "12_multi_worker": "18_jax_multi_host",
+from typing import NamedTuple
+
+COMMON = ("device", "tpu_name", "replicas", "preset", "seed", "output_dir")
+RECIPE = ("epochs", "steps_per_epoch", "batch_size", "learning_rate")
+TRAINING = ("model", *RECIPE, "steps_per_execution")
+OWN_DATA = (
+    *("data", "image_size", "splits", "labels", "id_column", "label_column", "image_feature"),
+    *("label_feature", "id_feature", "submission", "backbone_weights", "balance_classes"),
+    *("patience", "preflight_tpu", "preflight_method", "photo", "checkpoint_dir"),
+)
+
+
+class Lesson(NamedTuple):
+    backend: str | None  # None if that is a parameter.
+    parameters: tuple[str, ...] = ()  # Beside the common ones.
+    extras: tuple[str, ...] = ()
+    on_jax: str | None = None  # The lesson that comes nearest to one that is TensorFlow's alone.
+
+
+LESSONS = {
+    "00_quickstart": Lesson("jax"),
+    "01_connect": Lesson("tensorflow", on_jax="13_keras_on_jax"),
+    "02_strategy": Lesson("tensorflow", on_jax="15_jax_custom_loop"),
+    "03_keras_fit": Lesson("tensorflow", TRAINING, on_jax="13_keras_on_jax"),
+    "04_custom_loop": Lesson("tensorflow", TRAINING, on_jax="15_jax_custom_loop"),
+    "05_multi_step": Lesson("tensorflow", TRAINING, on_jax="15_jax_custom_loop"),
+    "06_cpu_inference": Lesson(None, TRAINING),
+    "07_input_pipeline": Lesson(None, TRAINING),
+    "08_fashion_cnn": Lesson(None, (*TRAINING, "target_accuracy", "compare_with")),
+    "09_imdb_lstm": Lesson(None, TRAINING),
+    "10_preflight": Lesson(None, ("preflight_method",)),
+    "11_checkpoints": Lesson(None, (*TRAINING, "checkpoint_dir")),
+    "12_multi_worker": Lesson("tensorflow", TRAINING, on_jax="18_jax_multi_host"),
+    "13_keras_on_jax": Lesson("jax", TRAINING),
+    "14_your_own_model": Lesson(None, (*TRAINING, *OWN_DATA)),
+    "15_jax_custom_loop": Lesson("jax", TRAINING),
+    "16_sharded_transformer": Lesson("jax", RECIPE, ("orbax",)),
+    "17_finetune_language_model": Lesson(
+        "jax", ("model_preset", "text_file", *RECIPE), ("keras_hub",)
+    ),
+    "18_jax_multi_host": Lesson("jax", ("epochs", "batch_size", "learning_rate"), ("orbax",)),
 }
+JAX_COUNTERPARTS = {name: lesson.on_jax for name, lesson in LESSONS.items() if lesson.on_jax}
 CPU_ONLY = ("10_preflight", "12_multi_worker", "18_jax_multi_host")

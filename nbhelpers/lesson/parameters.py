@@ -14,7 +14,7 @@ OPTIONAL_TEXT = (
 # Added after readers' notebooks began to pass `globals()`, where these may be anything.
 ONLY_BY_NAME = (
     *("backend", "labels", "id_column", "label_column", "splits", "patience", "balance_classes"),
-    *("photo", "model_preset", "text_file", "preflight_method"),
+    *("photo", "model_preset", "text_file", "preflight_method", "submission"),
 )
 RULES = {
     "backend": _checks.BACKEND,
@@ -36,6 +36,7 @@ RULES = {
     "backbone_weights": TEXT,
     "model_preset": TEXT,
     "preflight_method": one_of("auto", "estimate", "compile"),
+    "submission": one_of("auto", "labels", "probabilities"),
     "patience": optional(COUNT),
     "balance_classes": Rule("True or False", lambda value: isinstance(value, bool)),
     **dict.fromkeys(OPTIONAL_TEXT, optional(TEXT)),

@@ -19,8 +19,10 @@ def save_results(
 ) -> dict[str, Any]:
     """Write the lesson's results.json. `test` is a (loss, accuracy, examples) score.
 
-    The figure `history` may be Keras's, a `Run` or losses by step, and is stored by epoch.
+    `data` is a data set, or just its name. The figure `history` may be Keras's, a `Run` or losses
+    by step, and is stored by epoch.
     """
+    settings.check_current()
     results: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "lesson": settings.lesson,
@@ -32,11 +34,15 @@ def save_results(
     }
     if plan:
         results |= vars(plan)
-    if data:
+    if isinstance(data, str):
+        results["data"] = data
+    elif data:
         results |= {"data": data.label, "train_examples": data.train_examples}
     if test:
         results |= dict(zip(("test_loss", "test_accuracy", "test_examples"), test, strict=True))
     results |= figures
+    if plan and figures.get("steps", 0) > plan.steps:  # Resumed from a longer run, or run twice.
+        results["epochs"] = math.ceil(figures["steps"] / plan.steps_per_epoch)
     history = figures.get("history")
     if isinstance(history, Mapping) or hasattr(history, "logs") or hasattr(history, "history"):
         results["history"] = _history_by_epoch(history, results.get("steps_per_epoch"))
@@ -54,6 +60,9 @@ def save_results(
     try:
         draft.write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
         draft.replace(settings.folder / "results.json")
+        for file in (settings.folder / name for name in ("predictions.csv", "submission.csv")):
+            if file.exists() and file.stat().st_mtime < settings.began:  # An earlier run's.
+                file.replace(file.with_suffix(".previous.csv"))
     except OSError as error:
         raise SetupError(
             f"Cannot write results in {settings.folder} ({error}). Free some space, and run this "

@@ -2,17 +2,19 @@
 
 import contextlib
 import os
+import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from nbhelpers import backends
 from nbhelpers._errors import ParameterError, SetupError, suggestion
-from nbhelpers.backends.devices import choose_device
-from nbhelpers.lesson.course import JAX_COUNTERPARTS
+from nbhelpers.backends import devices
+from nbhelpers.lesson import course
 from nbhelpers.lesson.parameters import ONLY_BY_NAME, OPTIONAL_TEXT, RULES, check_parameters
 from nbhelpers.runtime import environment, ownership
+from nbhelpers.runtime.setup import setup
 
 DEFAULTS = {
     "device": "auto",
@@ -22,6 +24,7 @@ DEFAULTS = {
     "seed": 0,
     "output_dir": "outputs",
 }
+_owned: list[ownership.Claim] = []  # The latest output folder's, and no earlier one's.
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,26 @@ class Settings:
     folder: Path
     parameters: dict[str, Any]  # As they were given.
     backend: str = "tensorflow"  # Never "auto".
+    began: float = field(default_factory=time.time, repr=False, compare=False)
+    namespace: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
+
+    def check_current(self) -> None:
+        """Refuse to go on with parameters that the notebook has changed since `start` read them."""
+        declared = {name: self.namespace[name] for name in self.parameters.keys() & self.namespace}
+        for name, value in _plain(declared).items():
+            is_a_setting = RULES[name].accepts(value)  # And not, say, a reader's own `model`.
+            if is_a_setting and value != self.parameters[name]:
+                raise ParameterError(
+                    f"{name} was {self.parameters[name]!r} when the set-up cell ran, and is now "
+                    f"{value!r}. Run the set-up cell again, and then every cell after it."
+                )
+
+    def connect(self) -> Any:
+        """The strategy for the device that was chosen, as `nbhelpers.connect` describes it."""
+        self.check_current()
+        return devices.strategy_for(
+            self.device, self.parameters["tpu_name"], self.parameters["replicas"]
+        )
 
     @property
     def cpu_export_options(self) -> dict[str, Any]:
@@ -47,6 +70,25 @@ class Settings:
         return folder
 
 
+def start(lesson: str, namespace: Mapping[str, Any]) -> Settings:
+    """`setup` and `configure` in one, before TensorFlow, JAX or Keras is imported.
+
+    Of `namespace`, which is usually `globals()`, only the parameters that this lesson declares are
+    read. A notebook of another name has those of lesson 6.
+    """
+    needs = course.LESSONS.get(lesson, course.LESSONS["06_cpu_inference"])
+    declared = [*course.COMMON, *needs.parameters, *([] if needs.backend else ["backend"])]
+    values = DEFAULTS | _plain({name: namespace[name] for name in declared if name in namespace})
+    check_parameters(values)  # Before anything is installed.
+    backend = needs.backend or values.get("backend", "auto")
+    tf_data = lesson != "00_quickstart"
+    setup(backend, values["device"], values["tpu_name"], tf_data=tf_data, extras=needs.extras)
+    settings = configure(lesson, **values)
+    if settings.backend == "jax":  # Lessons take its devices directly, so check now for enough.
+        devices.cpu_strategy(max(values["replicas"], int(os.environ["JAX_NUM_CPU_DEVICES"])))
+    return replace(settings, namespace=namespace)
+
+
 def configure(
     lesson: str, namespace: Mapping[str, Any] | None = None, **parameters: Any
 ) -> Settings:
@@ -55,7 +97,11 @@ def configure(
     Pass the parameters by name. A `namespace`, such as `globals()`, also works, but then any
     variable that shares a parameter's name is taken for one.
     """
-    values = _collect(namespace or {}, parameters)
+    for name in parameters.keys() - RULES:
+        raise ParameterError(f"No parameter is called {name!r}.{suggestion(name, RULES)}")
+    readable = RULES.keys() - ONLY_BY_NAME
+    found = {name: value for name, value in (namespace or {}).items() if name in readable}
+    values = _plain(DEFAULTS | found | parameters)
     check_parameters(values)
     backend = backends.name()
     if values.get("backend", "auto") not in ("auto", backend):
@@ -68,26 +114,20 @@ def configure(
     if any(str(value).startswith("gs://") for value in values.values()):
         environment.allow_cloud_credentials()
     # The runner names the folder after the notebook's file, which a reader may have renamed.
-    name = os.getenv("NBHELPERS_NOTEBOOK", lesson)
+    name = Path(os.getenv(ownership.RUN_FOLDER, "")).name or lesson
     folder = Path(values["output_dir"]).expanduser() / name
     if_in_use = "Shut down its kernel, or set another output_dir."
-    ownership.keep_until_exit(ownership.claim_output(folder, "Set another output_dir.", if_in_use))
+    _owned[:] = [ownership.claim_output(folder, "Set another output_dir.", if_in_use)]
 
-    device = choose_device(
-        values["device"], values["tpu_name"], values["replicas"], JAX_COUNTERPARTS.get(lesson)
-    )
+    on_jax = course.JAX_COUNTERPARTS.get(lesson)
+    device = devices.choose_device(values["device"], values["tpu_name"], values["replicas"], on_jax)
     preset = values["preset"]
     if preset == "auto":
         preset = "quick" if device == "cpu" else "full"
     return Settings(name, device, preset, folder, values, backend)
 
 
-def _collect(namespace: Mapping[str, Any], named: dict[str, Any]) -> dict[str, Any]:
-    for name in named:
-        if name not in RULES:
-            raise ParameterError(f"No parameter is called {name!r}.{suggestion(name, RULES)}")
-    found = {name: namespace[name] for name in RULES.keys() - ONLY_BY_NAME if name in namespace}
-    values = DEFAULTS | found | named
+def _plain(values: dict[str, Any]) -> dict[str, Any]:
     for name, value in values.items():
         if isinstance(value, os.PathLike):
             values[name] = os.fspath(value)

@@ -1,4 +1,4 @@
-"""One process at a time owns a folder.
+"""One process at a time owns a folder, and a run reports through the one that it owns.
 
 The lock is the operating system's, on the folder itself. It leaves no file behind, and ends with
 its process however that dies, so a killed job never blocks the next.
@@ -10,10 +10,18 @@ import weakref
 from pathlib import Path
 
 from nbhelpers._errors import ParameterError
-from nbhelpers.runtime.notices import say
 
-# `nbhelpers run` holds a lesson's folder on behalf of its kernel, and names it here.
-HELD_BY_PARENT = "NBHELPERS_OWNED_FOLDER"
+# `nbhelpers run` holds a lesson's folder on behalf of its kernel, and names it in this variable.
+RUN_FOLDER = "NBHELPERS_RUN_FOLDER"
+NOTICES = ".notices"  # A file there, which it relays: a cell's output never reaches a terminal.
+
+
+def say(text: str) -> None:
+    """Tell the reader what a helper understood or decided, wherever they are looking."""
+    print(text)
+    if folder := os.getenv(RUN_FOLDER):
+        with open(Path(folder, NOTICES), "a", encoding="utf-8", errors="backslashreplace") as file:
+            print(text, file=file)
 
 
 class Claim:
@@ -21,7 +29,6 @@ class Claim:
 
 
 _claims: "weakref.WeakValueDictionary[tuple[int, int], Claim]" = weakref.WeakValueDictionary()
-_kept: set[Claim] = set()
 
 
 def claim(folder: Path, refusal: Exception) -> Claim:
@@ -31,7 +38,7 @@ def claim(folder: Path, refusal: Exception) -> Claim:
     if held := _claims.get(identity):
         return held
     held = Claim()
-    if os.getenv(HELD_BY_PARENT) != str(folder.resolve()):
+    if os.getenv(RUN_FOLDER) != str(folder.resolve()):
         try:
             weakref.finalize(held, os.close, _lock(folder))
         except BlockingIOError:
@@ -51,10 +58,6 @@ def claim_output(folder: Path, elsewhere: str, if_in_use: str) -> Claim:
     if not os.access(folder, os.W_OK):
         raise ParameterError(f"{folder} is read-only. {elsewhere}")
     return claim(folder, ParameterError(f"Another run is using {folder}. {if_in_use}"))
-
-
-def keep_until_exit(held: Claim) -> None:
-    _kept.add(held)
 
 
 def _lock(folder: Path) -> int:

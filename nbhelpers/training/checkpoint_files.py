@@ -17,7 +17,7 @@ import tensorflow as tf
 
 from nbhelpers._errors import CheckpointError
 from nbhelpers.runtime import ownership
-from nbhelpers.runtime.notices import say
+from nbhelpers.runtime.ownership import say
 
 FORMAT_VERSION = 1
 MANIFEST, DRAFT = "manifest.json", "manifest.json.tmp"

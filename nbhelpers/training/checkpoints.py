@@ -13,7 +13,7 @@ from nbhelpers import backends
 from nbhelpers._checks import COUNT, divergence_advice, require
 from nbhelpers._errors import CheckpointError
 from nbhelpers.lesson.optimizers import steps_since, update_counts
-from nbhelpers.runtime.notices import say
+from nbhelpers.runtime.ownership import say
 from nbhelpers.training import checkpoint_state as state
 from nbhelpers.training.checkpoint_files import CheckpointFolder
 

@@ -70,6 +70,7 @@ def plan_training(
     recipe instead of a reference model's, and is the default for data that has no such model.
     A lesson that always trains with one `optimizer` names it, so that its results record that one.
     """
+    settings.check_current()
     given = {name: value for name, value in settings.parameters.items() if value is not None}
     if own_model is None:
         own_model = getattr(data, "name", None) not in SAMPLE_SIZES

@@ -12,7 +12,7 @@ from nbhelpers import backends
 from nbhelpers._checks import COUNT, require
 from nbhelpers._errors import DataError
 from nbhelpers.data.nests import as_arrays, row_counts, take_rows
-from nbhelpers.runtime.notices import say
+from nbhelpers.runtime.ownership import say
 
 _traced: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 _told_of_scaling: "weakref.WeakSet[Any]" = weakref.WeakSet()

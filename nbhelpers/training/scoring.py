@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbhelpers._errors import DataError
-from nbhelpers.runtime.notices import say
+from nbhelpers.runtime.ownership import say
 
 LEAST_PROBABILITY = 1e-7  # Where Keras's losses clip.
 SUM_TOLERANCE = 0.02  # A softmax in bfloat16 is this rough.
