@@ -28,7 +28,7 @@ from nbhelpers.images.tables import read_table
 from nbhelpers.images.tfrecords import Features
 from nbhelpers.images.vocabulary import parse_splits
 from nbhelpers.runtime import ownership
-from nbhelpers.runtime.notices import say
+from nbhelpers.runtime.ownership import say
 
 DEFAULT_SIZES = range(16, 97)
 
