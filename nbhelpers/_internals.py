@@ -1,0 +1,53 @@
+"""Every private name of another library that this package uses. Each has a test.
+
+A hosted runtime chooses its own versions, so each is looked up only where it is needed.
+"""
+
+import sys
+import traceback
+from operator import attrgetter
+from typing import Any
+
+from nbhelpers._errors import SetupError
+
+
+def _private(owner: Any, name: str, library: str = "keras") -> Any:
+    try:
+        return attrgetter(name)(owner)
+    except AttributeError:
+        raise SetupError(
+            f"This helper needs {name}, which {library} {sys.modules[library].__version__} no "
+            f"longer has. Upgrade nbhelpers, or install the {library} in its requirements.txt."
+        ) from None
+
+
+def all_layers(model: Any) -> list[Any]:
+    """The model and every layer inside it, however deeply nested."""
+    return list(_private(model, "_flatten_layers")())
+
+
+def build_for_training(model: Any, batch: Any) -> None:
+    """What `fit` calls to make the variables of the model, its loss, metrics and optimizer."""
+    _private(model, "_symbolic_build")(data_batch=batch)
+
+
+def optimized_variables(optimizer: Any) -> list[Any]:
+    return list(_private(optimizer, "_trainable_variables"))
+
+
+def adam_averages(optimizer: Any, variable: Any) -> tuple[Any, Any]:
+    index = _private(optimizer, "_get_variable_index")(variable)
+    return _private(optimizer, "_momentums")[index], _private(optimizer, "_velocities")[index]
+
+
+def callbacks_of_running_fit() -> list[Any] | None:
+    """Keras tells a callback nothing of the others, but the list that holds them is its caller."""
+    list_type = sys.modules["keras"].callbacks.CallbackList
+    callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
+    return next((each.callbacks for each in callers if isinstance(each, list_type)), None)
+
+
+def keep_tfds_offline(tfds: Any) -> None:
+    """Otherwise TFDS asks Google's storage about every data set, even one that is on disk."""
+    _private(tfds, "core.utils.gcs_utils._is_gcs_disabled", "tensorflow_datasets")
+    tfds.core.utils.gcs_utils._is_gcs_disabled = True
