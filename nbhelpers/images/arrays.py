@@ -1,6 +1,7 @@
 """Images in an .npz file."""
 
 import contextlib
+import itertools
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,53 +9,55 @@ from typing import Any
 
 import numpy as np
 
-from nbhelpers._errors import DataError, suggestion
+from nbhelpers._errors import DataError
 from nbhelpers.images.items import Item, Source, listing, plain_label
-from nbhelpers.images.vocabulary import split_of
+from nbhelpers.images.vocabulary import USE_SPLITS, split_of, unknown
 
 ROLE_OF_WORD = {"x": "x", "images": "x", "y": "y", "labels": "y"}
 ROUNDING = 0.01  # How far arithmetic may have pushed a pixel out of its range.
-SPLITS_EXAMPLE = 'splits="train=x_a, test=x_b"'
 
 
 def read_npz(path: Path, splits: dict[str, str]) -> Source:
-    with _opened(path) as (archive, arrays):
+    with _opened(path) as arrays:
         labels_of = _pairs(arrays.files)
-        split_of_key = _named_splits(labels_of, splits) if splits else _found_splits(labels_of)
-        if not any(split == "train" and labels_of[key] for key, split in split_of_key.items()):
+        for key in splits.keys() - labels_of.keys():
+            raise unknown(key, labels_of)
+        split_of_key = splits or {key: split_of(key) or "train" for key in labels_of}
+        keys = [key for key in labels_of if key in split_of_key]
+        for first, second in itertools.combinations(keys, 2):
+            if not splits and (split := split_of_key[first]) == split_of_key[second]:
+                raise DataError(f"{first} and {second} could each be the {split} set. {USE_SPLITS}")
+        if not any(split_of_key[key] == "train" and labels_of[key] for key in keys):
             raise DataError(
                 f"{path} holds {', '.join(arrays.files)}. Name the arrays x and y, or x_train, "
                 "y_train, x_test and y_test."
             )
-        used = {*split_of_key, *(labels_of[key] for key in split_of_key)}
+        used = {*keys, *map(labels_of.get, keys)}
         skipped = {key: "it belongs to no split" for key in arrays.files if key not in used}
-        tops = _ranges(archive, list(split_of_key))
+        extremes = {key: np.array([(x.min(), x.max()) for x in _rows(arrays, key)]) for key in keys}
+        white = {key: _white(key, extremes) for key in keys}
+        labels = {key: _labels(arrays, labels_of[key], len(extremes[key])) for key in keys}
 
     def items() -> Iterator[Item]:
-        with _opened(path) as (archive, arrays):
-            for key, split in split_of_key.items():
-                count, top = tops[key]
-                labels = _labels(arrays, labels_of[key], key, count)
-                for row, image in enumerate(_rows(archive, key)):
-                    pixels = np.rint(image * (255.0 / top)).clip(0, 255).astype(np.uint8)
-                    label = None if labels is None else plain_label(labels.item(row))
-                    yield Item(f"{key}[{row}]", split, label, pixels, key)
+        with _opened(path) as arrays:
+            for key in keys:
+                for row, image in enumerate(_rows(arrays, key)):
+                    pixels = np.rint(image * (255.0 / white[key])).clip(0, 255).astype(np.uint8)
+                    yield Item(f"{key}[{row}]", split_of_key[key], labels[key][row], pixels, key)
 
-    scales = ", ".join(f"0 to {top} in {key}" for key, (_, top) in tops.items())
+    scales = ", ".join(f"0 to {top} in {key}" for key, top in white.items())
     return Source(items, skipped=skipped, notes=[f"Pixels were read as running from {scales}."])
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[tuple[zipfile.ZipFile, Any]]:
+def _opened(path: Path) -> Iterator[Any]:
     try:
-        with zipfile.ZipFile(path) as archive, np.load(path) as arrays:
-            yield archive, arrays
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
+            yield arrays
     except DataError:
         raise
     except (zipfile.BadZipFile, ValueError, EOFError) as error:
-        raise DataError(
-            f"Cannot read {path} ({error}). Save plain arrays with np.savez."
-        ) from error
+        raise DataError(f"Cannot read {path} ({error}). Save plain arrays with NumPy.") from error
 
 
 def _pairs(keys: list[str]) -> dict[str, str | None]:
@@ -78,80 +81,37 @@ def _pairs(keys: list[str]) -> dict[str, str | None]:
     return pairs
 
 
-def _named_splits(labels_of: dict[str, Any], splits: dict[str, str]) -> dict[str, str]:
-    for key in splits.keys() - labels_of.keys():
+def _white(key: str, extremes: dict[str, np.ndarray]) -> int:
+    """The value of white, from each image's extremes. All arrays of a kind share it."""
+    low, high = extremes[key].min(initial=0), extremes[key].max(initial=0)
+    is_float = extremes[key].dtype.kind == "f"
+    same_kind = (each for each in extremes.values() if (each.dtype.kind == "f") == is_float)
+    white = 1 if all(each.max(initial=0) <= 1 + ROUNDING for each in same_kind) else 255
+    too_dark = is_float and white == 255 and 0 < high < 8
+    if too_dark or not -ROUNDING <= low <= high <= 255 + ROUNDING:
         raise DataError(
-            f"splits names {key!r}, which is not an array of images.{suggestion(key, labels_of)} "
-            f"There are {listing(labels_of)}."
+            f"{key} runs from {low:g} to {high:g}. Store pixels as 0-255, or as 0-1 in all of them."
         )
-    return {key: splits[key] for key in labels_of if key in splits}
+    return white
 
 
-def _found_splits(labels_of: dict[str, Any]) -> dict[str, str]:
-    found: dict[str, str] = {}
-    for key in labels_of:
-        split = split_of(key) or "train"
-        if rivals := [other for other in found if found[other] == split]:
-            raise DataError(
-                f"{rivals[0]} and {key} could each be the {split} images. Say which is which with "
-                f"{SPLITS_EXAMPLE}."
-            )
-        found[key] = split
-    return found
-
-
-def _ranges(archive: zipfile.ZipFile, keys: list[str]) -> dict[str, tuple[int, int]]:
-    """Each array's number of images, and the value of white: one for all arrays of a kind."""
-    counts, highs, is_float = {}, {}, {}
-    for key in keys:
-        count, low, high, is_float[key] = 0, 0.0, 0.0, False
-        for image in _rows(archive, key):
-            count, is_float[key] = count + 1, image.dtype.kind == "f"
-            low, high = np.minimum(low, image.min()), np.maximum(high, image.max())
-        neither_range = is_float[key] and 1 + ROUNDING < high < 8
-        if neither_range or not -ROUNDING <= low <= high <= 255 + ROUNDING:
-            raise DataError(
-                f"{key} runs from {low:g} to {high:g}. Store pixels as 0-255 or as 0-1."
-            )
-        counts[key], highs[key] = count, high
-
-    ranges = {}
-    for key in keys:
-        brightest = max(
-            (other for other in keys if is_float[other] == is_float[key]), key=highs.__getitem__
-        )
-        top = 1 if highs[brightest] <= 1 + ROUNDING else 255
-        if is_float[key] and 0 < highs[key] <= 1 + ROUNDING < top:
-            raise DataError(
-                f"{key} runs up to {highs[key]:g}, and {brightest} up to {highs[brightest]:g}. "
-                "Store pixels as 0-255 or as 0-1 in all of them."
-            )
-        ranges[key] = counts[key], top
-    return ranges
-
-
-def _labels(arrays: Any, name: str | None, images: str, count: int) -> np.ndarray | None:
+def _labels(arrays: Any, name: str | None, count: int) -> list[Any]:
     if name is None:
-        return None
+        return [None] * count
     labels = np.asarray(arrays[name])
     if labels.ndim == 2 and labels.shape[1] > 1 and labels.dtype.kind in "buif":
         one_hot = (np.count_nonzero(labels, axis=1) == 1) & (labels.max(axis=1) > 0)
         if not one_hot.all():
-            raise DataError(
-                f"Row {one_hot.argmin()} of {name} is not one-hot. Each image needs exactly one "
-                "class, so drop the unlabelled ones."
-            )
+            raise DataError(f"Row {one_hot.argmin()} of {name} is not one-hot. Give it one class.")
         labels = labels.argmax(axis=1)
     if labels.size != count:
-        raise DataError(
-            f"{images} has {count} images, so it needs one label each, not {labels.shape}."
-        )
-    return labels
+        raise DataError(f"{name} is shaped {labels.shape}, but {count} images need one label each.")
+    return list(map(plain_label, labels.ravel().tolist()))
 
 
-def _rows(archive: zipfile.ZipFile, key: str) -> Iterator[np.ndarray]:
+def _rows(arrays: Any, key: str) -> Iterator[np.ndarray]:
     """An array's rows, without holding the array in memory."""
-    with archive.open(f"{key}.npy") as file:
+    with arrays.zip.open(f"{key}.npy") as file:
         old = np.lib.format.read_magic(file) == (1, 0)
         read = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
         shape, column_major, dtype = read(file)

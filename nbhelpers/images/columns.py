@@ -1,153 +1,199 @@
-"""Which column of a table names the images, and which gives their classes."""
+"""Which columns of a table name the images, and which give their splits and classes."""
 
 import re
 import unicodedata
+from collections import Counter
 
 from nbhelpers._errors import DataError
 from nbhelpers.images.items import listing
 from nbhelpers.images.tables import Finder, Table
 from nbhelpers.images.tree import text
-from nbhelpers.images.vocabulary import SPLIT_OF_WORD, words
+from nbhelpers.images.vocabulary import SPLIT_OF_WORD, SPLITS, is_only_a_split, split_of, words
 
 LABEL_WORDS = {"label", "labels", "class", "target", "category"}
-ID_WORDS = {"id", "image", "img", "file", "filename", "path"}
+SPLIT_WORDS = {"split", "set", "subset", "partition", "usage"}
+FLAG_WORDS = {"is", "in", "for", "use", "used", "flag"}
 FLAGS = {"1": True, "true": True, "0": False, "false": False}
-MISSING_MARKS = {"na", "n/a", "#n/a", "nan", "null", "none", "?", "-"}
+MISSING_MARKS = {"na", "n/a", "<na>", "nan", "null", "none", "?", "-"}
+HOLDOUT = re.compile(r"h[eo]ld.?out", re.IGNORECASE)
+SPREADSHEET_ERROR = re.compile(r"#\S+[!?]|#N/?[A-Z]|##+|#[A-Z]+_[A-Z]+|Err: ?\d+")
+DECIMAL = re.compile(r"-?\d*[.,]\d+")
+THOUSANDS = re.compile(r"-?[1-9]\d{0,2}([.,]\d{3})+")
+FEW_CLASSES = 20
+OTHER_TASKS = "For such a task, copy lesson 14 and change its data cell and its loss."
 
 
 def id_columns(table: Table, finder: Finder, sample: Table | None) -> list[str]:
     """The column of ids, then any that name the same images."""
     counts = {name: finder.count(cells) for name, cells in table.columns.items()}
     best = max(counts.values())
-    likely = [name for name, count in counts.items() if count and count > best / 2]
+    likely = [name for name, count in counts.items() if count > best / 2]
     if sample and (shared := [name for name in likely if sample.column(name)]):
-        likely = [shared[0], *(name for name in likely if _agree(table, finder, shared[0], name))]
+        return [shared[0], *(name for name in likely if _agree(table, finder, shared[0], name))]
     if not all(_agree(table, finder, likely[0], other) for other in likely[1:]):
         raise DataError(
-            f"In {table.name}, each of the columns {listing(likely)} could name the images. "
+            f"In {table.path.name}, each of the columns {listing(likely)} could name the images. "
             "Choose with id_column."
         )
-    return list(dict.fromkeys(likely)) or [_likely_id_column(table)]
+    return likely or list(table.columns)[:1]  # If no id has an image, the first column is blamed.
 
 
 def _agree(table: Table, finder: Finder, first: str, second: str) -> bool:
-    pairs = zip(table.columns[first], table.columns[second], strict=True)
-    return all(set(finder.find(one)) & set(finder.find(other)) for one, other in pairs)
+    def name_one_image(ids: tuple[str, str]) -> bool:
+        fewest = min(map(finder.alike, ids), key=len)
+        return all(map(Finder(fewest).alike, ids))
 
-
-def _likely_id_column(table: Table) -> str:
-    """The column to blame when no id has an image."""
-    named = (name for name in table.columns if ID_WORDS.intersection(words(name)))
-    return next(named, next(iter(table.columns)))
-
-
-def split_column(table: Table) -> str | None:
-    """A column of words such as train and test, which then decides each row's split."""
-    for name, cells in table.columns.items():
-        if _flagged_split(name) and {cell.lower() for cell in cells} <= FLAGS.keys():
-            return name
-        if {"split", "set", "subset", "partition", "usage"}.intersection(words(name)):
-            unknown = {cell for cell in cells if cell.lower() not in SPLIT_OF_WORD}
-            if len(unknown) == len(set(cells)):
-                continue
-            if unknown:
-                raise DataError(
-                    f"The column {name!r} of {table.name} gives splits, but also holds "
-                    f"{listing(map(repr, sorted(unknown)))}. Use train, validation or test."
-                )
-            return name
-    return None
+    pairs = set(zip(table.columns[first], table.columns[second], strict=True))
+    return first == second or all(map(name_one_image, pairs))
 
 
 def _flagged_split(name: str) -> str | None:
     """The split that a column such as is_valid marks."""
-    first, *rest = words(name) or [""]
-    split = SPLIT_OF_WORD.get(rest[0]) if first == "is" and rest else None
-    return None if split == "train" else split
+    rest = " ".join(word for word in words(name) if word not in FLAG_WORDS)
+    return split_of(name) if is_only_a_split(rest) or words(name)[:1] == ["is"] else None
 
 
-def splits_in_column(table: Table, name: str) -> list[str]:
-    cells = [cell.lower() for cell in table.columns[name]]
-    if flagged := _flagged_split(name):
-        return [flagged if FLAGS[cell] else "train" for cell in cells]
-    return [SPLIT_OF_WORD[cell] for cell in cells]
+def _gives_splits(table: Table, name: str) -> bool:
+    """Generous, because rows that were meant to be held out must never be trained on."""
+    cells = {cell.lower() for cell in table.columns[name]}
+    found = {SPLIT_OF_WORD[cell] for cell in cells if cell in SPLIT_OF_WORD}
+    by_cells = "train" in found and (len(found) > 1 or any(map(HOLDOUT.search, cells)))
+    by_name = _flagged_split(name) or HOLDOUT.search(name) or name.lower() in ("split", "partition")
+    by_both = found and SPLIT_WORDS.intersection(words(name))
+    return bool(by_cells or by_both or (by_name and 1 < len(cells) < len(table.lines)))
 
 
-def label_columns(table: Table, taken: list[str | None], sample: Table | None) -> list[str]:
+def splits_of_rows(table: Table, spare: list[str], usual: str) -> list[str]:
+    """From the `spare` columns, such as split or is_valid. Any one of them can hold a row out."""
+    verdicts = []
+    for name in (name for name in spare if _gives_splits(table, name)):
+        known = SPLIT_OF_WORD
+        if flagged := _flagged_split(name):
+            yes, no = (usual, "validation") if flagged == "train" else (flagged, usual)
+            known = known | {flag: yes if is_set else no for flag, is_set in FLAGS.items()}
+        cells = [cell.lower() for cell in _whole(table.columns[name])]
+        if unknown := [row for row, cell in enumerate(cells) if cell not in known]:
+            raise DataError(
+                f"{table.at(unknown[0])}: the column {name!r} seems to give splits, but holds "
+                f"{cells[unknown[0]]!r}. Write train, validation or test, or delete the column."
+            )
+        verdicts.append([known[cell] for cell in cells])
+    rows = zip(*verdicts, strict=True)
+    return [max(row, key=SPLITS.index) for row in rows] or [usual] * len(table.lines)
+
+
+def label_columns(table: Table, rest: list[str], sample: Table | None) -> list[str]:
     """The one column of labels, or the several that are one-hot."""
-    rest = [name for name in table.columns if name not in taken]
-    asked = [name for name in rest if sample and sample.column(name)]
-    if sample and not asked:  # The sample may have a column for each of one column's classes.
-        asked = [name for name in rest if all(map(sample.column, set(table.columns[name])))]
+    if any(len(marked) != 1 for marked in _marks(table, rest)):  # Else "train" may be a class.
+        rest = [name for name in rest if not _gives_splits(table, name)]
+    header = {name.casefold() for name in sample.columns} if sample else set()
+    asked = [name for name in rest if name.casefold() in header]
+    # The sample may instead have a column for each of one column's classes.
+    spread = [name for name in rest if header.issuperset(map(str.casefold, table.columns[name]))]
     named = [name for name in rest if LABEL_WORDS.intersection(words(name))]
-    for candidates in (asked, rest):
-        if len(candidates) == 1 or (candidates and _are_flags(table, candidates) and not named):
+    for candidates in (asked or spread, rest):
+        cells = {cell for name in candidates for cell in _whole(table.columns[name])}
+        if len(candidates) == 1 or (candidates and cells <= {"0", "1"} and not named):
             return candidates
     if len(named) == 1:
         return named
     if not rest:
-        raise DataError(f"{table.name} has no column of labels beside its ids. Add one.")
+        raise DataError(f"{table.path.name} has no column of labels beside its ids. Add one.")
     raise DataError(
-        f"In {table.name}, each of the columns {listing(named or rest, 20)} could hold the labels. "
-        "Choose with label_column."
+        f"In {table.path.name}, each of the columns {listing(named or rest, 20)} could hold the "
+        "labels. Choose with label_column."
     )
 
 
-def _are_flags(table: Table, names: list[str]) -> bool:
-    return all(set(map(_whole, table.columns[name])) <= {"0", "1"} for name in names)
+def _marks(table: Table, names: list[str]) -> list[list[str]]:
+    """For each row, the columns in which it has anything but a 0."""
+    rows = zip(*(_whole(table.columns[name]) for name in names), strict=True)
+    return [[name for name, cell in zip(names, row, strict=True) if cell != "0"] for row in rows]
 
 
-def _whole(cell: str) -> str:
-    """3.0 is how a spreadsheet or pandas may write the class 3."""
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", cell)
+def _whole(cells: list[str]) -> list[str]:
+    """pandas writes the class 3 as 3.0. Other zeros go only if no cell differs: 3,000 is not 3."""
+    endings = {cell.lstrip("-0123456789") for cell in cells if cell}
+    zeros = r"[.,]0+" if len(endings) == 1 and endings != {",000"} else r"\.00?"
+    return [re.sub(rf"^(-?\d+){zeros}$", r"\1", cell) for cell in cells]
 
 
-def labels_in(table: Table, names: list[str], confirmed: bool) -> list[str]:
-    """Each row's class, or "". `confirmed` means that the reader named the column."""
+def labels_in(table: Table, names: list[str], sample: Table | None, sure: bool) -> list[str]:
+    """Each row's class, or "". Unless we are `sure` of the classes, doubtful ones are refused."""
     if len(names) > 1:
-        return [_one_hot(table, names, row) for row in range(len(table.lines))]
-    labels = [text(_whole(cell)) for cell in table.columns[names[0]]]
-    spellings: dict[str, str] = {}
-    for row, label in enumerate(labels):
-        if re.fullmatch(r"-?\d*[.,]\d+", label):
+        marks = _marks(table, names)
+        if faulty := [row for row, marked in enumerate(marks) if len(marked) != 1]:
             raise DataError(
-                f"{table.at(row)}: {label} in the column {names[0]!r} is not a class. Use whole "
+                f"{table.at(faulty[0])} marks {len(marks[faulty[0]])} of the columns "
+                f"{listing(names)}, and needs exactly one. To learn one column, set label_column."
+            )
+        return [text(marked[0]) for marked in marks]
+    [name] = names
+    labels = list(map(text, _whole(table.columns[name])))
+    classes = list(dict.fromkeys(filter(None, labels)))
+    doubts = {} if sure else _doubts(classes, _are_amounts(table, name, classes, sample))
+    for row, label in enumerate(labels):
+        if SPREADSHEET_ERROR.fullmatch(label):
+            raise DataError(
+                f"{table.at(row)}: the error {label} could be a missing label. Mend it."
+            )
+        if DECIMAL.fullmatch(label) and not THOUSANDS.fullmatch(label):
+            raise DataError(
+                f"{table.at(row)}: {label} in the column {name!r} is not a class. Use whole "
                 "numbers or names, or choose another column with label_column."
             )
-        first = spellings.setdefault(_loosely(label), label)
-        if not confirmed and (first != label or label.casefold() in MISSING_MARKS):
-            doubt = (
-                f"the class {first!r} spelt another way" if first != label else "a missing label"
-            )
+        if label in doubts:
             raise DataError(
-                f"{table.at(row)}: {label!r} could be {doubt}. Mend it or, if it is a class of "
-                f"its own, confirm that with label_column={names[0]!r}."
+                f"{table.at(row)}: {label!r} could be {doubts[label]} If it is a class of its own, "
+                f"confirm that with label_column={name!r}."
             )
-    several = [each for each in spellings.values() if _is_a_list(each, spellings)]
-    if several and not confirmed:
-        raise DataError(
-            f"{table.at(labels.index(several[0]))}: {several[0]!r} could be several labels, and an "
-            f"image needs exactly one. To learn it as one class, set label_column={names[0]!r}."
-        )
     return labels
 
 
-def _is_a_list(label: str, classes: dict[str, str]) -> bool:
-    parts = re.split(r"[ ,;|]+", label)
-    return len(parts) > 1 and all(_loosely(part) in classes for part in parts)
+def _doubts(classes: list[str], are_amounts: bool) -> dict[str, str]:
+    """What each label could be, other than a class."""
+    first_spelling = {_loosely(label): label for label in reversed(classes)}
+    lists, doubts = _lists_among(classes), {}
+    for label in classes:
+        if (first := first_spelling[_loosely(label)]) != label:
+            doubts[label] = f"the class {first!r} spelt another way."
+        elif label.casefold() in MISSING_MARKS:
+            doubts[label] = "a missing label."
+        elif are_amounts or (DECIMAL.fullmatch(label) and not label.endswith("000")):
+            doubts[label] = f"an amount, and the task a regression. {OTHER_TASKS}"
+        elif label in lists:
+            doubts[label] = f"several labels, where an image needs exactly one. {OTHER_TASKS}"
+    return doubts
+
+
+def _are_amounts(table: Table, name: str, classes: list[str], sample: Table | None) -> bool:
+    """Many numbered classes run from 0 or 1 without a gap, and a sample holds one of them."""
+    if len(classes) < 3 or not all(re.fullmatch(r"-?[\d,.]+", label) for label in classes):
+        return False
+    answers = sample.columns[sample.column(name) or list(sample.columns)[-1]] if sample else []
+    if sample and len(sample.columns) > len(classes):  # It has a column for each class.
+        return False
+    strangers = set(answers) - {"", *classes, *table.columns[name]}
+    counting = {str(number) for number in range(len(classes) + 1)}
+    is_a_count = counting.issuperset(map(_loosely, classes)) and not strangers
+    return any(map(DECIMAL.fullmatch, strangers)) or (len(classes) > FEW_CLASSES and not is_a_count)
+
+
+def _lists_among(classes: list[str]) -> set[str]:
+    """Names may share a word, as retrievers do. Tags come in varying numbers, or in every pair."""
+    named = (label for label in classes if not THOUSANDS.fullmatch(label))
+    tags = {label: set(re.split(r"[ ,;|+/]+", _loosely(label))) for label in named}
+    uses = Counter(tag for each in tags.values() for tag in each)
+    alone = {tag for each in tags.values() if len(each) == 1 for tag in each}
+    several = [label for label in tags if len(tags[label]) > 1]
+    sharing = [label for label in several if any(uses[tag] > 1 for tag in tags[label])]
+    vary = len({len(tags[label]) for label in sharing}) > 1 or len(classes) >= len(uses)
+    if vary and len(sharing) > len(classes) / 2:
+        return set(sharing)
+    return {label for label in several if tags[label] <= alone or re.search(r"[;|]|^\[", label)}
 
 
 def _loosely(label: str) -> str:
     """What is left of a label without its letter case, leading zeros, spacing or full stop."""
-    plain = " ".join(unicodedata.normalize("NFKC", label).casefold().split())
-    return re.sub(r"^0+(?=\d+$)|(?<=\w)\.$", "", plain)
-
-
-def _one_hot(table: Table, names: list[str], row: int) -> str:
-    marked = [name for name in names if _whole(table.columns[name][row]) == "1"]
-    if len(marked) != 1:
-        raise DataError(
-            f"{table.at(row)} marks {len(marked)} of the columns {listing(names)}, and an image "
-            "needs exactly one class. To learn one of those columns, choose it with label_column."
-        )
-    return text(marked[0])
+    plain = " ".join(unicodedata.normalize("NFKC", label).casefold().split()).removesuffix(".")
+    return plain.lstrip("0") or "0" if plain.isdecimal() else plain

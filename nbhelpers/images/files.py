@@ -5,16 +5,15 @@ Lesson 14 ends with the same steps in the open, and a test keeps the two equal.
 
 import io
 import warnings
-from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from nbhelpers._errors import DataError
+from nbhelpers.images.items import Content, Item
 
 MOST_PIXELS = 64_000_000
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
-Content = Path | bytes | np.ndarray
 
 
 class Unreadable(Exception):
@@ -33,9 +32,6 @@ class Decoder:
         if isinstance(content, np.ndarray):
             one_channel = content.shape[2:] == (1,)
             return self._as_rgb(Image.fromarray(content[..., 0] if one_channel else content))
-        too_large = DataError(
-            f"{name} has more than {MOST_PIXELS // 10**6} million pixels. Shrink or remove it."
-        )
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # Pillow's notes on odd metadata name no file.
@@ -50,7 +46,8 @@ class Decoder:
                         self.brightest_colour = max(self.brightest_colour, brightest)
                     return rgb
         except Image.DecompressionBombError:
-            raise too_large from None
+            limit = f"{MOST_PIXELS // 10**6} million pixels"
+            raise DataError(f"{name} has more than {limit}. Shrink or remove it.") from None
         except Image.UnidentifiedImageError:
             raise Unreadable(f"not an image in a known format ({', '.join(FORMATS)})") from None
         except Exception as error:  # Damaged files raise many kinds, depending on the decoder.
@@ -78,9 +75,9 @@ class Decoder:
         return image.convert("RGB")
 
 
-def side_lengths(content: Content, name: str) -> tuple[int, int] | None:
+def side_lengths(item: Item) -> tuple[int, int] | None:
     try:
-        return Decoder().decode(name, content).size
+        return Decoder().decode(item.name, item.content).size
     except Unreadable:
         return None
 

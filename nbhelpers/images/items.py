@@ -6,17 +6,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from nbhelpers._errors import DataError
-from nbhelpers.images.files import Content
+
+Content = Path | bytes | np.ndarray
+PREDICTION_COLUMNS = ["id", "label", "probability"]
 
 
 class Item(NamedTuple):
     name: str
     split: str
-    label: str | int | None
+    label: Any  # A name, a number or None.
     content: Content
     origin: str  # The folder, file or array, to tell the reader.
     id: str | None = None  # What a record calls itself.
+    position: int = 0  # Of its resized pixels, once they are spooled.
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """Images whose classes are in a table, as competitions give them."""
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -8,7 +9,7 @@ from typing import NamedTuple
 from nbhelpers._errors import DataError
 from nbhelpers.images import columns
 from nbhelpers.images.folders import named_places, place_of
-from nbhelpers.images.items import Item, Source, listing
+from nbhelpers.images.items import PREDICTION_COLUMNS, Item, Source, listing
 from nbhelpers.images.tables import TABLE_FILE, Finder, Table, find_each, read_table
 from nbhelpers.images.tree import Parts, Tree, folder_text, text
 from nbhelpers.images.vocabulary import split_of, words
@@ -19,6 +20,8 @@ SEARCH_ORDER = {
     "validation": ("validation", None, "train"),
     "test": ("test", None, "train"),
 }
+SAMPLE_FILE = re.compile(r"(?=.*submission).*(sample|example|format)", re.IGNORECASE)
+OUTPUT_FILE = re.compile(r"submission|predict|preds|out_of_fold", re.IGNORECASE)
 
 
 class TableOptions(NamedTuple):
@@ -33,28 +36,15 @@ def tables_in(tree: Tree) -> list[Parts]:
     return [file for file in tree.files if TABLE_FILE.search(file[-1]) and len(file) <= depth]
 
 
-def split_of_table(file: Parts) -> str | None:
-    """By its own name, or else by its folder's, as in train/_classes.csv."""
-    return next(filter(None, map(split_of, reversed(file[-2:]))), None)
-
-
-def is_sample(file: Parts) -> bool:
-    name = file[-1].lower()
-    return "submission" in name and any(word in name for word in ("sample", "example", "format"))
-
-
 def find_sample(tree: Tree) -> Path | None:
-    samples = [file for file in tables_in(tree) if is_sample(file)]
+    samples = [tree.path(file) for file in tables_in(tree) if SAMPLE_FILE.match(file[-1])]
     if len(samples) > 1:
-        raise DataError(
-            f"There are several sample submissions: {listing(text(*each) for each in samples)}. "
-            "Keep one."
-        )
-    return tree.path(samples[0]) if samples else None
+        raise DataError(f"There are several sample submissions: {listing(samples)}. Keep one.")
+    return next(iter(samples), None)
 
 
 class Competition:
-    """A folder's images and tables, which are read into one entry for each image."""
+    """A folder's images and tables, which are read into one item for each image."""
 
     def __init__(self, tree: Tree, splits: dict[str, str], options: TableOptions) -> None:
         self._tree, self._options = tree, options
@@ -69,117 +59,105 @@ class Competition:
         self._finders = {split: Finder(names) for split, names in self._names.items()}
         self._any_image = Finder(self._files)
         self._entries: dict[str, tuple[str, str | None, str]] = {}  # Split, label and table.
-        self._used: set[Path] = set()
+        self._split_of_table = {  # By its own name, or its folder's, as in train/_classes.csv.
+            tree.path(file): next(filter(None, map(split_of, reversed(file[-2:]))), None)
+            for file in tables_in(tree)
+            if not OUTPUT_FILE.search(file[-1])
+        }
 
     def read(self) -> Source | None:
         """None if the folder has no table about its images."""
-        if not (found := self._training_table()):
+        if not (table := self._training_table()):
             return None
-        path, table = found
         sample_path = find_sample(self._tree)
-        sample = read_table(sample_path) if sample_path else None
-        self._used = {path.resolve(), (sample_path or path).resolve()}
-        label_names = self._add(table, "train", sample)
-        for file in tables_in(self._tree):
-            split, other = split_of_table(file), self._tree.path(file)
-            is_new = other.resolve() not in self._used and "submission" not in file[-1].lower()
-            if split in ("validation", "test") and is_new:
-                self._used.add(other.resolve())
-                self._add(read_table(other), split, sample, label_names)
+        sample = read_table(sample_path, self._any_image) if sample_path else None
+        label_names, used = self._add(table, "train", sample), [table.path.resolve()]
+        for path, split in self._split_of_table.items():
+            if split in ("validation", "test") and path.resolve() not in used:
+                used.append(path.resolve())
+                self._add(read_table(path, self._any_image), split, sample, label_names)
         self._add_unlabelled(sample)
 
-        used = {
-            file for file in tables_in(self._tree) if self._tree.path(file).resolve() in self._used
-        }
-        unused = (text(*file) for file in self._tree.files if file not in used)
-        skipped = {name: "no table lists it" for name in unused if name not in self._entries}
+        unlisted = (file for file in self._tree.files if text(*file) not in self._entries)
+        unused = (file for file in unlisted if self._tree.path(file).resolve() not in used)
+        skipped = {text(*file): "no table lists it" for file in unused}
         kind = "one-hot columns" if len(label_names) > 1 else "column"
-        note = f"The labels are the {kind} {listing(map(repr, label_names))} of {table.name}."
+        note = f"The labels are the {kind} {listing(map(repr, label_names))} of {table.path.name}."
         return Source(self._items, None, skipped, [note], label_names[0])
 
-    def _training_table(self) -> tuple[Path, Table] | None:
+    def _training_table(self) -> Table | None:
         if given := self._options.labels:
             for path in (Path(os.path.expanduser(given)), self._tree.root / given):
                 if path.is_file():
-                    return path, read_table(path)
+                    return read_table(path, self._any_image)
             raise DataError(f"labels names {given!r}, which is not a file, here or in data.")
-        files = [file for file in tables_in(self._tree) if "submission" not in file[-1].lower()]
-        named = [file for file in files if split_of_table(file) == "train"]
-        candidates = named or [file for file in files if not split_of_table(file)]
-        about_images, problems = [], []
-        for file in candidates if self._files else []:
+        # If the training images share one folder, only a table can label them.
+        folders = {name.rpartition("/")[0] for name in self._names["train"] or self._names[None]}
+        needed = len(folders) == 1 and not self._tree.records
+        wanted = "train" if "train" in self._split_of_table.values() else None
+        found = []
+        for path in (path for path, split in self._split_of_table.items() if split == wanted):
             try:
-                table = read_table(self._tree.path(file))
-            except DataError as error:
-                problems.append((file, error))
+                table = read_table(path, self._any_image)
+            except DataError:
+                if needed or wanted or "labels" in words(path.name):
+                    raise
                 continue
-            if any(map(self._any_image.count, table.columns.values())) or self._all_flat():
-                about_images.append((self._tree.path(file), table))
-        for file, problem in problems:
-            if file in named or "labels" in words(file[-1]) or self._all_flat():
-                raise problem
-        if len(about_images) > 1:
-            names = listing(path.relative_to(self._tree.root) for path, _ in about_images)
+            is_ours = not wanted and list(table.columns) == PREDICTION_COLUMNS
+            if needed or (not is_ours and any(map(self._any_image.count, table.columns.values()))):
+                found.append(table)
+        if len(found) > 1:
+            names = listing(table.path.relative_to(self._tree.root) for table in found)
             raise DataError(f"Each of {names} could hold the training labels. Choose with labels.")
-        return about_images[0] if about_images else None
-
-    def _all_flat(self) -> bool:
-        """Whether the training images share one folder, which leaves only a table to label them."""
-        training = self._names["train"] or self._names[None]
-        folders = {name.rpartition("/")[0] for name in training}
-        return len(folders) == 1 and not self._tree.records
+        return next(iter(found), None)
 
     def _add(
         self, table: Table, split: str, sample: Table | None, known: list[str] | None = None
     ) -> list[str]:
         """Enter a table's rows, and return its label columns. `known` are the training table's."""
-        options, splitter = self._options, columns.split_column(table)
-        if options.id_column:
-            ids = [table.named_column(options.id_column, "id_column")]
+        _, id_column, label_column = self._options
+        if id_column:
+            ids = [table.named_column(id_column, "id_column")]
         else:
             ids = columns.id_columns(table, self._any_image, sample)
-        if known is not None:
+        rest = [name for name in table.columns if name not in ids]
+        if known:
             names = [name for name in map(table.column, known) if name]
-        elif options.label_column:
-            names = [table.named_column(options.label_column, "label_column")]
+        elif label_column:
+            names = [table.named_column(label_column, "label_column")]
         else:
-            names = columns.label_columns(table, [*ids, splitter], sample)
+            names = columns.label_columns(table, rest, sample)
 
-        count = len(table.lines)
         # A test table may fill its label columns with one placeholder.
         blank = all(len(set(table.columns[name])) == 1 for name in names)
-        labels = [""] * count
+        labels = [""] * len(table.lines)
         if names and not (split == "test" and blank):
-            labels = columns.labels_in(table, names, confirmed=bool(options.label_column))
-        splits = columns.splits_in_column(table, splitter) if splitter else [split] * count
-        for each in SEARCH_ORDER:
-            rows = [row for row in range(count) if splits[row] == each]
-            finders = [self._finders[place] for place in SEARCH_ORDER[each]]
+            labels = columns.labels_in(table, names, sample, sure=bool(label_column or known))
+        splits = columns.splits_of_rows(table, [name for name in rest if name not in names], split)
+        for each, places in SEARCH_ORDER.items():
+            rows = [row for row, split_of_row in enumerate(splits) if split_of_row == each]
+            finders = [self._finders[place] for place in places]
             for row, name in zip(rows, find_each(table, ids[0], finders, rows), strict=True):
                 if not labels[row] and each != "test":
                     raise DataError(f"{table.at(row)} has no label. Add one, or delete the row.")
                 if name in self._entries:
-                    raise DataError(
-                        f"{table.at(row)}: {name} is a duplicate, being in the "
-                        f"{self._entries[name][0]} split too. Give each image one row."
-                    )
-                self._entries[name] = (each, labels[row] or None, table.name)
+                    raise DataError(f"{table.at(row)}: {name} is in two splits. Keep one row.")
+                self._entries[name] = (each, labels[row] or None, f" in {table.path.name}")
         return names
 
     def _add_unlabelled(self, sample: Table | None) -> None:
-        names = list(self._names["test"])
+        names, finder = list(self._names["test"]), self._finders[None]
         if sample and not names:  # The test images share a folder with the others.
             for cells in sample.columns.values():
-                if self._finders[None].count(cells) > len(cells) / 2:
-                    names += [name for cell in cells for name in self._finders[None].find(cell)]
+                if finder.count(cells) > len(cells) / 2:
+                    names += [name for cell in dict.fromkeys(cells) for name in finder.find(cell)]
         for name in names:
             self._entries.setdefault(name, ("test", None, ""))
 
     def _items(self) -> Iterator[Item]:
         labels = {label for _, label, _ in self._entries.values() if label}
-        numbered = all(label.isdecimal() and str(int(label)) == label for label in labels)
+        numbered = all(re.fullmatch("0|[1-9][0-9]{0,99}", label) for label in labels)
         for name, (split, label, table) in self._entries.items():
             file = self._files[name]
-            origin = folder_text(file[:-1]) + (f" in {table}" if table else "")
             value = int(label) if label and numbered else label  # So that 2 sorts before 10.
-            yield Item(name, split, value, self._tree.path(file), origin)
+            yield Item(name, split, value, self._tree.path(file), folder_text(file[:-1]) + table)

@@ -6,7 +6,6 @@ import os
 import re
 import statistics
 import tempfile
-from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,18 +18,20 @@ from nbhelpers._errors import DataError
 from nbhelpers.data.datasets import Data
 from nbhelpers.images import submission
 from nbhelpers.images.files import Decoder, side_lengths
-from nbhelpers.images.items import Source, listing
+from nbhelpers.images.items import PREDICTION_COLUMNS, Source, listing
 from nbhelpers.images.labelled import TableOptions
 from nbhelpers.images.records import Shards, write_shards
 from nbhelpers.images.sources import SHARD_NAME, read_source
-from nbhelpers.images.spool import Row, Spool
-from nbhelpers.images.tables import read_table
+from nbhelpers.images.spool import Spool
 from nbhelpers.images.tfrecords import Features
 from nbhelpers.images.vocabulary import parse_splits
 from nbhelpers.runtime import ownership
 from nbhelpers.runtime.ownership import say
 
-DEFAULT_SIZES = range(16, 97)
+HELD_OUT_SINGLY = (
+    "Single images were held out, at random. If several show one patient or scene, validation "
+    "will score too well. Keep each group in one split, with splits or a table's split column."
+)
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class ImageSet:
         """A CSV for people to read, with each image's likeliest class and its probability."""
         with Path(path).open("w", newline="", encoding="utf-8") as file:
             writer = csv.writer(file)
-            writer.writerow(["id", "label", "probability"])
+            writer.writerow(PREDICTION_COLUMNS)
             for name, row in zip(self.splits[split].names, probabilities, strict=True):
                 guess = self.class_names[row.argmax()]
                 writer.writerow([_as_text(name), _as_text(guess), f"{row.max():.4f}"])
@@ -109,8 +110,8 @@ def load_images(
     label, folder = data.label if isinstance(data, Data) else os.fspath(data), Path(folder)
     features = Features(image_feature, label_feature, id_feature or None)
     table = TableOptions(os.fspath(labels) if labels else None, id_column, label_column)
-    source = read_source(data, folder, features, table, parse_splits(splits or None))
-    size = image_size or _usual_size(source)
+    source = read_source(data, folder, features, table, parse_splits(splits) if splits else {})
+    size, wanted = image_size or _usual_size(source), None
     try:
         folder.mkdir(parents=True, exist_ok=True)
         in_use = DataError(f"Another job is using the shards in {folder}. Choose another folder.")
@@ -123,12 +124,18 @@ def load_images(
             skipped = _report_skipped(source, spool)
             classes = list(range(len(source.class_names or []))) or spool.classes(label)
             names = source.class_names or list(map(str, classes))
-            wanted = _submission(source, spool.rows["test"], names, id_feature)
+            try:
+                wanted = submission.plan(source, spool.rows["test"], names, id_feature or "id")
+            except DataError as error:
+                if source.label_column or (id_feature and not source.sample_submission):
+                    raise  # A competition was plainly meant. Elsewhere a sample may be a leftover.
+                source.notes.append(f"NO SUBMISSION CAN BE WRITTEN. {error}")
 
             random = np.random.default_rng(seed)
             test_will_do = spool.has_labels("test") and not need_validation
             if held_out := not (spool.has_labels("validation") or test_will_do):
                 spool.hold_out(random)
+                source.notes.append(HELD_OUT_SINGLY)
             training = spool.rows["train"]
             spool.rows["train"] = [training[at] for at in random.permutation(len(training))]
             spool.whole_digest.update(f"{seed} {held_out}".encode())
@@ -138,35 +145,16 @@ def load_images(
             f"Cannot stage the images in {folder}. Check that it is writable, and has room for "
             f"twice the resized images. The cause: {error}"
         ) from error
-    _report(spool, staged, names, held_out, [*source.notes, *([repr(wanted)] if wanted else [])])
+    _report(spool, names, staged["train"].labels, held_out)
+    for note in filter(None, [*source.notes, wanted]):
+        say(str(note))
     fingerprint = f"{spool.training_digest.hexdigest()[:16]}+{len(training)}"
     return ImageSet(label, names, staged, skipped, fingerprint, wanted, bits, claim)
 
 
 def _usual_size(source: Source) -> int:
-    sizes = (
-        side_lengths(item.content, item.name) for item in itertools.islice(source.items(), 100)
-    )
-    sides = [min(size) for size in sizes if size]
-    return min(max(statistics.median_low(sides or [0]), DEFAULT_SIZES[0]), DEFAULT_SIZES[-1])
-
-
-def _submission(
-    source: Source, test: list[Row], classes: list[str], id_feature: str | None
-) -> "submission.Submission | None":
-    ids = [row.id for row in test if row.id is not None]
-    has_ids = bool(ids) and len(ids) == len(test)
-    try:
-        if source.sample_submission:
-            sample = read_table(source.sample_submission)
-            names = ids if has_ids else [row.name for row in test]
-            return submission.from_sample(sample, names, classes, source.label_column)
-        return submission.from_ids(ids, id_feature or "id", classes) if has_ids else None
-    except DataError as error:
-        if source.label_column or (id_feature and not source.sample_submission):
-            raise  # A competition was plainly meant. Elsewhere the sample may be a leftover.
-        source.notes.append(f"NO SUBMISSION CAN BE WRITTEN. {error}")
-        return None
+    sizes = map(side_lengths, itertools.islice(source.items(), 100))
+    return int(np.clip(statistics.median_low([min(size) for size in sizes if size] or [0]), 16, 96))
 
 
 def _stage(
@@ -198,17 +186,14 @@ def _report_skipped(source: Source, spool: Spool) -> dict[str, str]:
     return skipped
 
 
-def _report(
-    spool: Spool, staged: dict[str, Split], classes: list[str], held_out: bool, notes: list[str]
-) -> None:
-    for name, split in staged.items():
-        origins = listing(dict.fromkeys(sorted(row.origin for row in spool.rows[name])), 3)
+def _report(spool: Spool, classes: list[str], training: np.ndarray, held_out: bool) -> None:
+    for name, rows in spool.rows.items():
+        origins = listing(sorted({row.origin for row in rows}), 3)
         if held_out and name == "validation":
             origins = "a fifth of each training class"
-        kind = "images" if split.labelled else "unlabelled images"
-        say(f"{name}: {len(split.names):,} {kind} from {origins}")
-    counts = Counter(staged["train"].labels.tolist())
-    sizes = (f"{name} ({counts[number]:,})" for number, name in enumerate(classes))
+        if rows:
+            kind = "images" if spool.has_labels(name) else "unlabelled images"
+            say(f"{name}: {len(rows):,} {kind} from {origins}")
+    counts = np.bincount(training, minlength=len(classes))
+    sizes = (f"{name} ({count:,})" for name, count in zip(classes, counts, strict=True))
     say(f"{len(classes)} classes: {listing(sizes, 12)}")
-    for note in notes:
-        say(note)

@@ -1,5 +1,6 @@
 """Which reader `data` calls for."""
 
+import contextlib
 import glob
 import os
 import re
@@ -15,11 +16,12 @@ from nbhelpers.images.items import Item, Source, listing
 from nbhelpers.images.labelled import Competition, TableOptions, find_sample
 from nbhelpers.images.tables import TABLE_FILE
 from nbhelpers.images.tfrecords import Features, bucket_files, read_records
-from nbhelpers.images.tree import Tree, text
-from nbhelpers.images.vocabulary import split_of
+from nbhelpers.images.tree import Tree, looks_like_image, text
+from nbhelpers.images.vocabulary import split_of, unknown
 
 # Named by content, so that a shard replaces neither a reader's file nor another set's.
 SHARD_NAME = re.compile(r"(train|validation|test)-([0-9a-f]{16})-\d{5}\.tfrecord")
+HOLDS_THE_DATA = "{} holds the data itself, so shards cannot be written there. Choose another."
 
 
 def read_source(
@@ -42,74 +44,56 @@ def read_source(
     if path.is_file() or re.search(r"[*?\[]", name):
         files = [name] if path.is_file() else glob.glob(name, recursive=True)
         if staging.resolve() in {Path(file).resolve().parent for file in files}:
-            raise _staging_is_source(staging)
+            raise ParameterError(HOLDS_THE_DATA.format(staging))
         return read_records(name, files, features, splits)
     return _read_tfds(name, splits)
-
-
-def _staging_is_source(staging: Path) -> ParameterError:
-    return ParameterError(
-        f"{staging} holds the data itself, so shards cannot be written there. Choose another."
-    )
 
 
 def _read_directory(
     root: Path, staging: Path, features: Features, table: TableOptions, splits: dict[str, str]
 ) -> Source:
     inside = staging.resolve().is_relative_to(root.resolve())
-    if staging.resolve() == root.resolve() or (inside and _holds_other_files(staging)):
-        raise _staging_is_source(staging)
+    contents = os.listdir(staging) if inside and staging.is_dir() else []
+    if staging.resolve() == root.resolve() or not all(map(SHARD_NAME.fullmatch, contents)):
+        raise ParameterError(HOLDS_THE_DATA.format(staging))
     tree = Tree(root, leave_out=staging)
     source = Competition(tree, splits, table).read() if tree.images or table.labels else None
     if source is None and any(table):
         raise DataError(f"No table in {root} names its images. Name one with labels.")
-    if source is None and tree.records and not _has_class_folders(tree, splits):
-        source = read_records(
-            str(root), [str(tree.path(f)) for f in tree.records], features, splits
-        )
+    in_folders = []
+    with contextlib.suppress(DataError):  # A layout that is in doubt gives no classes.
+        items = [] if any(table) else read_folders(tree, splits).items()
+        in_folders = [item for item in items if item.label and looks_like_image(item.name)]
+    has_classes = len({item.label for item in in_folders if item.split == "train"}) > 1
+    if source is None and tree.records and not has_classes:
+        files = [str(tree.path(file)) for file in tree.records]
+        source = read_records(str(root), files, features, splits)
         if tree.images:
             source.notes.append(f"Left out {listing(text(*f) for f in tree.images)}: not records.")
-    elif source is None or (not any(table) and _repeats_the_folders(source, tree, splits)):
+    elif source is None or (has_classes and _repeats_the_folders(source, in_folders, tree)):
         source = read_folders(tree, splits)
     source.sample_submission = find_sample(tree)
     return source
 
 
-def _holds_other_files(staging: Path) -> bool:
-    return staging.is_dir() and not all(map(SHARD_NAME.fullmatch, os.listdir(staging)))
-
-
-def _labelled_by_folders(tree: Tree, splits: dict[str, str]) -> list[Item]:
-    """The files to which a folder gives a class, or none if the layout is in doubt."""
-    try:
-        return [item for item in read_folders(tree, splits).items() if item.label]
-    except DataError:
-        return []
-
-
-def _training_labels(items: list[Item], tree: Tree) -> dict[str, Any]:
-    images = {text(*file) for file in tree.images}
-    return {i.name: i.label for i in items if i.split == "train" and i.name in images}
-
-
-def _has_class_folders(tree: Tree, splits: dict[str, str]) -> bool:
-    labels = _training_labels(_labelled_by_folders(tree, splits), tree)
-    return len(set(labels.values())) > 1
-
-
-def _repeats_the_folders(source: Source, tree: Tree, splits: dict[str, str]) -> bool:
-    """Whether a table only lists what the folders say. They then keep their class names."""
-    in_folders = _labelled_by_folders(tree, splits)
+def _repeats_the_folders(source: Source, in_folders: list[Item], tree: Tree) -> bool:
+    """Whether a table that was not asked for only lists what the folders say. It may not differ."""
     in_table = [item for item in source.items() if item.label is not None]
-    table_holds_out = any(item.split != "train" for item in in_table)
-    folders_hold_out = any(item.split != "train" for item in in_folders)
-    if table_holds_out and not folders_hold_out:
-        return False
-    by_folder, by_table = _training_labels(in_folders, tree), _training_labels(in_table, tree)
-    if by_folder.keys() != by_table.keys() or find_sample(tree):
-        return False
-    pairs = {(by_folder[name], label) for name, label in by_table.items()}
-    return len(pairs) == len(set(by_folder.values())) == len(set(by_table.values()))
+    by_folder = {item.name: item.label for item in in_folders if item.split == "train"}
+    by_table = {item.name: item.label for item in in_table if item.split == "train"}
+    pairs = {(by_folder.get(name), label) for name, label in by_table.items()}
+    folders, classes = set(by_folder.values()), set(by_table.values())
+    same_names = classes <= folders or set(map(str, classes)) == folders
+    one_to_one = len(pairs) == len(folders) == len(classes)
+    differs = same_names and any(folder and folder != str(label) for folder, label in pairs)
+    if differs or (len(in_table) < len(by_folder) / 2 and not find_sample(tree)):
+        raise DataError(
+            f"{source.notes[0]} But that table contradicts the class folders, or leaves out most "
+            "of their images. To learn from it, name it with labels. Otherwise move it away."
+        )
+    adds_a_split = len(in_table) > len(by_table) and len(in_folders) == len(by_folder)
+    same_images = by_folder.keys() == by_table.keys()
+    return same_images and one_to_one and not adds_a_split and not find_sample(tree)
 
 
 def _bundled_items(data: Data) -> Iterator[Item]:
@@ -123,16 +107,15 @@ def _read_tfds(name: str, splits: dict[str, str]) -> Source:
     image, label = (info.features[key] for key in info.supervised_keys[:2])
     if type(image).__name__ != "Image" or not hasattr(label, "names"):
         raise DataError(f"TFDS's {name} is not images with class labels. Choose another.")
-    if unknown := splits.keys() - datasets.keys():
-        raise DataError(f"splits names {listing(unknown)}, but {name} has {listing(datasets)}.")
+    for place in splits.keys() - datasets.keys():
+        raise unknown(place, datasets)
     chosen = splits or {theirs: ours for theirs in datasets if (ours := split_of(theirs))}
 
     def items() -> Iterator[Item]:
         for theirs, ours in chosen.items():
             for row, (x, y) in enumerate(datasets[theirs].as_numpy_iterator()):
-                yield Item(
-                    f"{theirs}/{row}", ours, int(y) if y >= 0 else None, x, f"TFDS's {theirs}"
-                )
+                number = int(y) if y >= 0 else None
+                yield Item(f"{theirs}/{row}", ours, number, x, f"TFDS's {theirs}")
 
-    skipped = {theirs: "splits does not name it" for theirs in datasets if theirs not in chosen}
-    return Source(items, label.names, {str(key): why for key, why in skipped.items()})
+    unread = (str(theirs) for theirs in datasets if theirs not in chosen)
+    return Source(items, label.names, dict.fromkeys(unread, "splits does not name it"))

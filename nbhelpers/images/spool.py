@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 import numpy as np
 
@@ -13,20 +13,12 @@ from nbhelpers.images.items import Item
 HELD_OUT = 0.2
 
 
-class Row(NamedTuple):
-    position: int
-    name: str
-    label: Any
-    origin: str
-    id: str | None
-
-
 class Spool:
     """Sources are often sorted by class. Spooling lets us shuffle all of one, on disk."""
 
     def __init__(self, file: IO[bytes], items: Iterable[Item], size: int, decoder: Decoder) -> None:
         self._file, self._image_bytes = file, size * size * 3
-        self.rows: dict[str, list[Row]] = {"train": [], "validation": [], "test": []}
+        self.rows: dict[str, list[Item]] = {"train": [], "validation": [], "test": []}
         self.skipped: dict[str, str] = {}
         self.training_digest, self.whole_digest = hashlib.sha256(), hashlib.sha256()
         file.seek(0)
@@ -39,19 +31,18 @@ class Spool:
             except Unreadable as reason:
                 self.skipped[item.name] = str(reason)
                 continue
-            row = Row(file.tell(), item.name, item.label, item.origin, item.id)
-            self.rows[item.split].append(row)
+            self.rows[item.split].append(item._replace(content=b"", position=file.tell()))
             file.write(pixels)
             self.whole_digest.update(pixels + f"{item.label} {item.split}".encode())
             if item.split == "train":
                 self.training_digest.update(pixels + str(item.label).encode())
 
         test = self.rows["test"]
-        if any(row.label is not None for row in test):  # Strays among labelled test images.
+        if self.has_labels("test"):  # Strays among labelled test images.
             self.skipped |= {row.name: "it has no class" for row in test if row.label is None}
             self.rows["test"] = [row for row in test if row.label is not None]
 
-    def pixels(self, row: Row) -> np.ndarray:
+    def pixels(self, row: Item) -> np.ndarray:
         self._file.seek(row.position)
         return np.frombuffer(self._file.read(self._image_bytes), np.uint8)
 
@@ -90,15 +81,11 @@ class Spool:
         by_class: dict[Any, list[int]] = {}
         for row in training:
             by_class.setdefault(row.label, []).append(row.position)
-        held = {
-            position
-            for positions in by_class.values()
-            for position in random.permutation(positions)[: round(HELD_OUT * len(positions))]
-        }
+        held: set[int] = set()
+        for positions in by_class.values():
+            held.update(random.permutation(positions)[: round(HELD_OUT * len(positions))])
         if not held:
-            raise DataError(
-                "There are too few images to hold any out. A class needs three or more."
-            )
+            raise DataError("There are too few images to hold any out. A class needs at least 3.")
         self.rows["validation"] = [row for row in training if row.position in held]
         self.rows["train"] = [row for row in training if row.position not in held]
 

@@ -17,7 +17,7 @@ from nbhelpers._errors import DataError, suggestion
 from nbhelpers.images.files import side_lengths
 from nbhelpers.images.items import Item, Source, listing, plain_label
 from nbhelpers.images.tree import RECORD_FILE, is_clutter
-from nbhelpers.images.vocabulary import SPLITS_EXAMPLE, split_of, splits_in
+from nbhelpers.images.vocabulary import USE_SPLITS, refuse_rivals, split_of, splits_in, unknown
 
 FRAME_BYTES = 16  # Around each record: its length, and two checksums.
 ID_FEATURES = ("id", "image_id", "image_name")
@@ -34,17 +34,14 @@ def bucket_files(data: str) -> list[str]:
     try:
         if not tf.io.gfile.isdir(data):
             return list(tf.io.gfile.glob(data))
-        found = [
-            f"{folder.rstrip('/')}/{name}"
-            for folder, _, names in tf.io.gfile.walk(data, onerror=_reraise)
-            for name in names
-            if not is_clutter(name)
-        ]
+        walked = tf.io.gfile.walk(data, onerror=_reraise)
+        found = [f"{top.rstrip('/')}/{name}" for top, _, names in walked for name in names]
     except tf.errors.OpError as error:
         raise DataError(
             f"Cannot list {data}. In Colab, sign in first: from google.colab import auth; "
             f"auth.authenticate_user(). The cause: {error}"
         ) from error
+    found = [file for file in found if not is_clutter(os.path.basename(file))]
     return [file for file in found if RECORD_FILE.search(os.path.basename(file))] or found
 
 
@@ -57,16 +54,15 @@ def read_records(data: str, files: list[str], features: Features, splits: dict[s
         raise DataError(f"No file matches {data!r}. Check the path.")
     common = os.path.dirname(os.path.commonprefix(files))  # noqa: RUF071 (commonpath breaks gs://)
     paths = {file.removeprefix(common).lstrip("/\\"): file for file in sorted(files)}
-    skipped = {
-        name: "it is empty" for name, file in paths.items() if next(_records(file), None) is None
-    }
-    names = [name for name in paths if name not in skipped]
+    names = [name for name, file in paths.items() if next(_records(file), None) is not None]
+    skipped = dict.fromkeys(sorted(paths.keys() - names), "it is empty")
     if splits:
         split_of_file = _named_splits({name: paths[name] for name in names}, splits)
         skipped |= {name: "splits leaves it out" for name in names if name not in split_of_file}
     else:
         split_of_file = _found_splits(names, os.path.basename(common))
-        _refuse_copies(split_of_file, paths, features)
+        refuse_rivals(os.path.basename(os.path.dirname(name)) for name in names)
+        _refuse_copies([paths[n] for n in names if split_of_file[n] == "train"], features)
 
     def items() -> Iterator[Item]:
         for name, split in split_of_file.items():
@@ -85,12 +81,11 @@ def _named_splits(paths: dict[str, str], splits: dict[str, str]) -> dict[str, st
             name
             for name, path in paths.items()
             if any(fnmatch.fnmatchcase(f"/{name}", f"*/{ending}{rest}") for rest in ("", "/*"))
-            or f"/{path}".endswith(f"/{ending}")
-            or f"/{os.path.dirname(path)}".endswith(f"/{ending}")
+            or any(f"/{each}".endswith(f"/{ending}") for each in (path, os.path.dirname(path)))
             or ("/" in ending and fnmatch.fnmatchcase(f"/{path}", f"*/{ending}"))
         ]
         if not matches:
-            raise DataError(f"splits names {place!r}, which matches none of {listing(paths)}.")
+            raise unknown(place, paths)
         if "." not in splits and (twice := [n for n in matches if found.get(n, split) != split]):
             raise DataError(f"splits puts {listing(twice)} in two splits. Narrow the patterns.")
         found |= dict.fromkeys(matches, split)
@@ -108,51 +103,34 @@ def _found_splits(names: list[str], top_folder: str) -> dict[str, str]:
         by_file = list(mentions[name] - everywhere or mentions[name])
         leading = splits_in(re.split(r"[\W_]", file)[0])
         if (by_folder and leading and leading != [by_folder]) or (not by_folder and by_file[1:]):
-            raise DataError(f"{name} names two splits. Settle it with {SPLITS_EXAMPLE}.")
+            raise DataError(f"{name} names two splits. {USE_SPLITS}")
         found[name] = by_folder or next(iter(by_file), None)
 
     kinds = set(found.values())
     if len(kinds) == 1 and split_of(top_folder) == "train":
         return dict.fromkeys(names, "train")
     if {None, "train"} <= kinds:
-        unknown = listing(name for name, split in found.items() if split is None)
-        raise DataError(
-            f"{unknown} name no split, though other files do. Say where each belongs with "
-            f"{SPLITS_EXAMPLE}, which takes patterns such as train-*."
-        )
+        unnamed = listing(name for name, split in found.items() if split is None)
+        raise DataError(f"{unnamed} name no split, though other files do. {USE_SPLITS}")
     if kinds and not kinds & {None, "train"}:
-        raise DataError(
-            f"None of {listing(names)} is named as training data. Say which are with "
-            f"{SPLITS_EXAMPLE}."
-        )
+        raise DataError(f"None of {listing(names)} is named as training data. {USE_SPLITS}")
     return {name: split or "train" for name, split in found.items()}
 
 
-def _refuse_copies(
-    split_of_file: dict[str, str], paths: dict[str, str], features: Features
-) -> None:
+def _refuse_copies(training: list[str], features: Features) -> None:
     """Competitions offer the same records at several image sizes, in a folder each."""
-    first_files: dict[str, str] = {}
-    for name, split in split_of_file.items():
-        if split == "train":
-            first_files.setdefault(os.path.dirname(name), name)
-    alike: dict[Any, dict[str, Any]] = {}
-    for folder, name in first_files.items() if len(first_files) > 1 else ():
-        records = itertools.islice(_records(paths[name]), 50)
-        items = [_item(stored, name, 0, "train", features) for stored in records]
-        by_name = re.sub(r"\d+x\d+", "", folder)
-        key = by_name if by_name != folder else tuple((item.label, item.id) for item in items)
-        alike.setdefault(key, {})[folder] = items[0]
-    for key, firsts in alike.items():
-        sizes = {side_lengths(item.content, item.name) for item in firsts.values()}
-        contents = {item.content for item in firsts.values()}
-        varied_labels = len(set(key)) > 1
-        copies = isinstance(key, str) or (varied_labels and (len(sizes) > 1 or len(contents) == 1))
-        if len(firsts) > 1 and copies:
-            raise DataError(
-                f"{listing(firsts, 12)} seem to hold the same records, perhaps at other image "
-                f"sizes. Set data to the folder of one size, or name files with {SPLITS_EXAMPLE}."
-            )
+    first_files = {os.path.dirname(file): file for file in reversed(training)}
+    alike: dict[Any, dict[str, Item]] = {}
+    for folder, file in sorted(first_files.items()):
+        records = itertools.islice(_records(file), 50)
+        items = [_item(stored, file, 0, "train", features) for stored in records]
+        alike.setdefault(re.sub(r"\d+x\d+", "", folder), {})[folder] = items[0]
+        if len(set(labels := tuple((item.label, item.id) for item in items))) > 1:
+            alike.setdefault(labels, {})[folder] = items[0]
+    for firsts in (firsts for firsts in alike.values() if len(firsts) > 1):
+        sizes = set(map(side_lengths, firsts.values()))
+        if len(sizes) > 1 or len({item.content for item in firsts.values()}) == 1:
+            raise DataError(f"{listing(firsts, 12)} may hold the same records. Set data to one.")
 
 
 def _records(file: str) -> Iterator[Any]:

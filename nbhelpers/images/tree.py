@@ -11,14 +11,16 @@ from nbhelpers._errors import DataError
 Parts = tuple[str, ...]
 CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir"}
 RECORD_FILE = re.compile(r"\.(tfrec(ords?)?|tfr|records?)\b|-\d{5}-of-\d{5}(\.gz)?$", re.IGNORECASE)
-IMAGE_FILE = re.compile(r"\.(jpe?g|jfif|png|bmp|gif|tiff?|webp|p[pgb]m)$|^[^.]*$", re.IGNORECASE)
+IMAGE_FILE = re.compile(
+    r"\.(jpe?g|jfif|png|bmp|gif|tiff?|webp|p[pgb]m)$|(^|/)[^./]*$", re.IGNORECASE
+)
 
 
 class Tree:
     def __init__(self, root: Path, leave_out: Path) -> None:
         self.root = root
         self._leave_out = leave_out.resolve()
-        self._subfolders: dict[Parts, list[Parts]] = {}
+        self.subfolders: dict[Parts, list[Parts]] = {}  # Those that hold files, at any depth.
         try:
             self.files = list(self._walk((), frozenset()))
         except OSError as error:
@@ -28,7 +30,7 @@ class Tree:
 
     def _walk(self, folder: Parts, above: frozenset[Path]) -> Iterator[Parts]:
         path = self.path(folder).resolve()
-        self._subfolders[folder] = []
+        self.subfolders[folder] = []
         for entry in sorted(os.scandir(path), key=lambda entry: _natural_order(entry.name)):
             inner = (*folder, entry.name)
             if is_clutter(entry.name):
@@ -38,23 +40,16 @@ class Tree:
                 continue
             leads_back_up = Path(entry.path).resolve() in {path, self._leave_out, *above}
             if not leads_back_up and (files := list(self._walk(inner, above | {path}))):
-                self._subfolders[folder].append(inner)
+                self.subfolders[folder].append(inner)
                 yield from files
 
     def path(self, parts: Parts) -> Path:
         return self.root.joinpath(*parts)
 
-    def subfolders(self, folder: Parts) -> list[Parts]:
-        """Those that hold files, at any depth."""
-        return self._subfolders[folder]
-
-    def folders(self) -> list[Parts]:
-        return list(self._subfolders)
-
     def unwrapped(self, folder: Parts = ()) -> Parts:
         """Unzipping often adds a folder around everything."""
-        inner = self.subfolders(folder)
-        lone = len(inner) == 1 and self.subfolders(inner[0])
+        inner = self.subfolders[folder]
+        lone = len(inner) == 1 and self.subfolders[inner[0]]
         return self.unwrapped(inner[0]) if lone else folder
 
 
@@ -64,7 +59,7 @@ def is_clutter(name: str) -> bool:
 
 def looks_like_image(name: str) -> bool:
     """Enough to tell a layout by. Whether a file is an image is settled by its content."""
-    return bool(IMAGE_FILE.search(name)) and not RECORD_FILE.search(name)
+    return bool(IMAGE_FILE.search(name)) and not RECORD_FILE.search(os.path.basename(name))
 
 
 def text(*parts: str) -> str:

@@ -1,11 +1,13 @@
 """The words that name a split, wherever they stand: on a folder, a file, an array or a table."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from nbhelpers._errors import ParameterError
+from nbhelpers._errors import DataError, ParameterError, suggestion
+from nbhelpers.images.items import listing
 
+SPLITS = ("train", "validation", "test")
 SPLIT_OF_WORD = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev", "eval", "evaluation"), "validation"),
@@ -13,7 +15,7 @@ SPLIT_OF_WORD = {
 }
 FILLERS = ("set", "data", "dataset", "split", "images", "image", "imgs", "img", "labels", "seg")
 _RUN_TOGETHER = re.compile(f"({'|'.join(SPLIT_OF_WORD)})({'|'.join(FILLERS)})")
-SPLITS_EXAMPLE = 'splits="train=..., test=..."'
+USE_SPLITS = 'Say what to read with splits="train=..., test=...".'
 
 
 def words(name: str) -> list[str]:
@@ -38,10 +40,23 @@ def is_only_a_split(name: str) -> bool:
     return bool(split_of(name)) and all(w in SPLIT_OF_WORD or w in FILLERS for w in words(name))
 
 
+def refuse_rivals(folders: Iterable[str]) -> None:
+    """train1 and train2 are parts of one split, but train and train_masks may be anything."""
+    first: dict[str | None, tuple[str, list[str]]] = {}
+    for name in filter(split_of, folders):
+        rest = [word for word in words(name) if word not in SPLIT_OF_WORD]
+        rival, rival_rest = first.setdefault(split_of(name), (name, rest))
+        if rival_rest != rest:
+            raise DataError(f"{rival} and {name} name one split, yet may differ. {USE_SPLITS}")
+
+
+def unknown(place: str, known: Collection[str]) -> DataError:
+    hint = suggestion(place, known)
+    return DataError(f"splits names {place!r}, which matches none of {listing(known)}.{hint}")
+
+
 def parse_splits(splits: Any) -> dict[str, str]:
     """The `splits` argument, a mapping or "train=a, test=b", as the split of each place."""
-    if splits is None:
-        return {}
     if isinstance(splits, Mapping):
         listed = {k: v if isinstance(v, list | tuple) else [v] for k, v in splits.items()}
         pairs = [(str(name), str(place)) for name, places in listed.items() for place in places]
