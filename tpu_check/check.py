@@ -111,7 +111,7 @@ def preflight(
             report = replace(report, weight_bytes=held.weights, optimizer_bytes=held.optimizer)
         if isinstance(lowered, list):
             return report.with_findings(*lowered)
-        step = lay_out(lowered.traced)
+        report, step = report.with_findings(*lowered.findings), lay_out(lowered.traced)
         for prefix, each in datasets.items():
             report = report.with_findings(*faults.range_faults(each, step, lowered.marks, prefix))
         judged = judge(report, target, lowered, step, held, method, timeout)

@@ -6,4 +6,8 @@ class UsageError(ValueError):
 
 
 class BackendError(RuntimeError):
-    """Keras is set to a backend that has no route to a TPU here."""
+    """Keras, as it is set up or installed here, cannot be checked."""
+
+
+class VersionError(BackendError):
+    """The installed Keras or TensorFlow lacks a private name that this package needs."""

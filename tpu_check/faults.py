@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from tpu_check import _internals
 from tpu_check.batches import Data
 from tpu_check.estimating.program import Op
 from tpu_check.estimating.step import Step
@@ -44,7 +45,7 @@ def batch_faults(
 
 
 def precision_faults(model: Any) -> Iterator[Finding]:
-    in_float16 = [each for each in model._flatten_layers() if each.compute_dtype == "float16"]
+    in_float16 = [each for each in _internals.all_layers(model) if each.compute_dtype == "float16"]
     if in_float16:
         named = next((each for each in in_float16 if not isinstance(each, keras.Model)), model)
         message = "It computes in float16, which a TPU has to emulate, and which can overflow."
@@ -54,7 +55,8 @@ def precision_faults(model: Any) -> Iterator[Finding]:
     sizes = [(each.dtype, math.prod(each.shape)) for each in model.trainable_weights]
     rounded = sum(size for dtype, size in sizes if dtype == "bfloat16")
     if rounded:
-        optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
+        scales_loss = isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer)
+        optimizer = model.optimizer.inner_optimizer if scales_loss else model.optimizer
         # Keras casts beta_2 to the weight's type, and the update has a factor of 1 - beta_2 ** t.
         is_adam = isinstance(optimizer, keras.optimizers.Adam)
         is_stuck = is_adam and np.asarray(optimizer.beta_2, "bfloat16") == 1
@@ -97,7 +99,7 @@ def _label_faults(data: Data, marks: Marks, names: list[str]) -> Iterator[Findin
     if not marks.losses or len(marks.losses) % count:
         return
     for index, (loss, shape) in enumerate(marks.losses[-count:], first):
-        function = getattr(loss, "fn", None)
+        function = _internals.function_of(loss)
         if getattr(function, "__name__", "") != "sparse_categorical_crossentropy":
             continue
         options = loss.get_config()

@@ -5,6 +5,7 @@ from typing import Any
 
 import keras
 
+from tpu_check import _internals
 from tpu_check.errors import UsageError
 from tpu_check.report import Finding
 
@@ -30,15 +31,14 @@ class Spec:
 
 def specs_from_model(model: Any) -> tuple[Any, Any]:
     """(inputs, labels), worked out from the model's inputs and its loss."""
-    try:
-        functional = model._functional if isinstance(model, keras.Sequential) else model
-        inputs, outputs = functional._inputs_struct, functional._outputs_struct
-    except AttributeError:
-        raise UsageError(f"The model has no keras.Input to read. {ASK_FOR_DATA}") from None
+    functional = _internals.functional_of(model) if isinstance(model, keras.Sequential) else model
+    if not isinstance(functional, keras.Function):
+        raise UsageError(f"The model has no keras.Input to read. {ASK_FOR_DATA}")
+    inputs, outputs = functional.input, functional.output
 
     def label(output: Any, loss: Any) -> Spec:
         loss = keras.losses.get(loss) if isinstance(loss, str) else loss
-        function = getattr(loss, "fn", loss)
+        function = _internals.function_of(loss)
         name = getattr(function, "__name__", type(function).__name__)
         if not getattr(function, "__module__", "").startswith("keras.") or name == "ctc":
             raise UsageError(f"The labels' shape does not follow from the loss. {ASK_FOR_DATA}")

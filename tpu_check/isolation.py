@@ -12,29 +12,25 @@ from unittest import mock
 
 import keras
 
+from tpu_check import _internals
 from tpu_check.lowered import mismatch
 
 SMALL_SIZE = 16  # Numbers in a variable, such as a seed, whose value may matter.
 
 
-@contextlib.contextmanager
-def placeholders(fill: Callable[[Any], None]) -> Iterator[None]:
+def placeholders(fill: Callable[[Any], None]) -> contextlib.AbstractContextManager[Any]:
     """`fill` gives each large new variable its value, in place of the variable's initializer."""
-    initialise = keras.Variable._initialize_with_initializer
 
-    def initialise_small(variable: Any, initializer: Any) -> None:
-        if math.prod(variable.shape) <= SMALL_SIZE:
-            initialise(variable, initializer)
-        else:
-            fill(variable)
+    def only_if_small(initialise: Any) -> Any:
+        def initialise_small(variable: Any, initializer: Any) -> None:
+            if math.prod(variable.shape) <= SMALL_SIZE:
+                initialise(variable, initializer)
+            else:
+                fill(variable)
 
-    with mock.patch.object(keras.Variable, "_initialize_with_initializer", initialise_small):
-        yield
+        return initialise_small
 
-
-def given_metrics(model: Any) -> list[Any]:
-    metrics = model._compile_metrics
-    return [] if metrics is None else [metrics._user_metrics, metrics._user_weighted_metrics]
+    return _internals.wrapped_initialisation(only_if_small)
 
 
 @contextlib.contextmanager
@@ -45,15 +41,7 @@ def with_spares(model: Any, keep_built: bool = False) -> Iterator[None]:
         for name, value in vars(model).items()
         if isinstance(value, keras.Optimizer) and not (keep_built and value.built)
     }
-    loss, metrics = model._compile_loss, model._compile_metrics
-    if loss is not None:
-        spares["_compile_loss"] = type(loss)(
-            loss._user_loss, loss._user_loss_weights, output_names=loss.output_names
-        )
-    if metrics is not None:
-        spares["_compile_metrics"] = type(metrics)(
-            *given_metrics(model), output_names=metrics.output_names
-        )
+    spares |= _internals.unbuilt_loss_and_metrics(model)
     with mock.patch.dict(vars(model), spares):
         yield
 

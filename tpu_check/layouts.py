@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import keras
 
+from tpu_check import _internals
 from tpu_check.errors import UsageError
 from tpu_check.report import Finding, size_text
 
@@ -109,9 +110,8 @@ def _own_shardings(weights: list[Any]) -> dict[int, Any]:
     """How the model was laid out when it was built, unless that was plain data parallelism."""
     found: dict[int, Any] = {}
     for weight in weights:
-        sharding: Any = getattr(weight, "_layout", None)
-        sharding = getattr(sharding, "backend_layout", sharding)
-        if hasattr(sharding, "spec"):
+        sharding = _internals.sharding_of(weight)
+        if hasattr(sharding, "spec"):  # Only a sharding over a mesh has one.
             found[id(weight)] = sharding
     is_model_parallel = any(len(each.mesh.shape) > 1 or any(each.spec) for each in found.values())
     return found if is_model_parallel else {}
@@ -128,7 +128,7 @@ def _from_own_distribution(
     chosen = Layout(dict(built_on), [batch_axis])
     chosen.weights = {key: list(sharding.spec) for key, sharding in shardings.items()}
     if is_current:
-        chosen.findings += _unmatched_patterns(current._layout_map, weights)
+        chosen.findings += _unmatched_patterns(_internals.layout_map_of(current), weights)
     if shape and len(built_on) == len(shape):
         chosen.mesh = dict(zip(built_on, shape, strict=True))
     elif math.prod(built_on.values()) != replicas:

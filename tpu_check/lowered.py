@@ -98,6 +98,7 @@ class Lowered:
     marks: Marks
     traced: Traced
     export: Callable[[], Exported | Finding]  # On demand, since only the compiler needs it.
+    findings: list[Finding] = field(default_factory=list)  # Faults that did not stop the trace.
 
 
 def _name(part: Any) -> str:

@@ -10,9 +10,9 @@ import jax
 import keras
 import numpy as np
 
-from tpu_check import layouts
+from tpu_check import _internals, attention, layouts
 from tpu_check.compiling import compiler
-from tpu_check.errors import UsageError
+from tpu_check.errors import UsageError, VersionError
 from tpu_check.isolation import build_by_calling, placeholders, with_spares
 from tpu_check.layouts import Layout
 from tpu_check.lowered import THE_LOSS, Exported, Lowered, Marks, Traced, mismatch, plain_text
@@ -25,22 +25,29 @@ NEEDS_VALUES = re.compile(
 )
 
 
-def _unallocated(variable: Any) -> None:
-    """One zero, viewed in the variable's shape, which takes no memory.
+def _unallocated() -> contextlib.AbstractContextManager[None]:
+    """Each new variable is one zero, viewed in the variable's shape, which takes no memory.
 
     Building inside `jax.eval_shape` would do the same, but would also turn the constants that
     layers keep, such as positions and masks, into placeholders that the step cannot use.
     """
-    variable._initialize_layout()
-    variable._value = np.broadcast_to(np.zeros((), _dtype_of(variable)), variable.shape)
+    with _without_distribution():  # This makes a variable, which a layout map might match.
+        set_value = _internals.jax_value_setter()
+
+    def fill(variable: Any) -> None:
+        set_value(variable, np.broadcast_to(np.zeros((), _dtype_of(variable)), variable.shape))
+
+    return placeholders(fill)
 
 
 @contextlib.contextmanager
 def new_model(build: Callable[[], Any]) -> Iterator[Any]:
     before = keras.distribution.distribution()
     try:
-        with placeholders(_unallocated):
-            yield build()
+        with _unallocated():
+            with attention.accepting_tpu_options():
+                model = build()
+            yield model
     finally:  # The function may have set one.
         keras.distribution.set_distribution(before)
 
@@ -48,16 +55,22 @@ def new_model(build: Callable[[], Any]) -> Iterator[Any]:
 @contextlib.contextmanager
 def prepared(model: Any, specs: Any) -> Iterator[bool]:
     """A model with every variable that its step needs. Yields whether `fit` could build it."""
-    callable_on_batch = model.built or build_by_calling(model, specs)
+    with attention.accepting_tpu_options():
+        callable_on_batch = model.built or build_by_calling(model, specs)
     if not model.weights:
         raise UsageError("The model has no weights yet. Build it, or each of its parts, first.")
     with _without_distribution(), with_spares(model, keep_built=True):
         if not model.optimizer.built:
-            with placeholders(_unallocated):
+            with _unallocated():
                 model.optimizer.build(model.trainable_variables)
+        build_loss_and_metrics = _internals.symbolic_builder(model)
         # A custom step may need none of what this builds. Any other meets the fault when traced.
-        with contextlib.suppress(Exception), mock.patch.dict(vars(model), built=True):
-            model._symbolic_build(data_batch=specs)
+        with (
+            attention.accepting_tpu_options(),
+            contextlib.suppress(Exception),
+            mock.patch.dict(vars(model), built=True),
+        ):
+            build_loss_and_metrics(specs)
         yield callable_on_batch
 
 
@@ -113,6 +126,8 @@ def lower_function(
         return None, step(*jax.tree.unflatten(structure, merged), batch)
 
     state = [_described(leaf) for leaf, array in zip(leaves, is_array, strict=True) if array]
+    # If the step is jitted and has been traced before, its Python would not run, or be watched.
+    jax.clear_caches()
     with _without_distribution():
         return _lower(as_train_step, state, [[]] * len(state), specs, layout, returns_state=False)
 
@@ -133,23 +148,29 @@ def _lower(
         return jax.tree.leaves(logs), state
 
     try:
-        with marks.marking(jax.named_scope):
+        with marks.marking(jax.named_scope), attention.watching(_head_shards(layout)) as findings:
             traced = jax.jit(flat_step, keep_unused=True).trace(flat_state, flat_batch)
+    except VersionError:
+        raise
     except Exception as error:  # The step is the user's code, and can raise anything.
         if not NEEDS_VALUES.search(f"{error!r} {error}"):  # Keras may have changed its type.
             raise mismatch(specs, error) from error
-        return [_needs_values(error, marks.failed_in)]
+        return [*findings, _needs_values(error, marks.failed_in)]
     try:
         lowered = traced.lower(lowering_platforms=("tpu",))
     except (NotImplementedError, ValueError) as error:
         if not re.search("callback|debug_print", str(traced.jaxpr)):
-            return [_not_exported(error)]
+            return [*findings, _not_exported(error)]
         lowered = traced.lower()  # JAX writes a call to Python only for the devices that it has.
     hlo = lowered.as_text("hlo", debug_info=True)
 
     def export() -> Exported | Finding:
         try:
-            with _without_distribution(), marks.marking(jax.named_scope):
+            with (
+                _without_distribution(),
+                marks.marking(jax.named_scope),
+                attention.accepting_tpu_options(),
+            ):
                 exporter = jax.export.export(jax.jit(flat_step), platforms=["tpu"])
                 exported = exporter(flat_state, flat_batch)
             compiler.need_flatbuffers()
@@ -168,7 +189,13 @@ def _lower(
         return Exported(step, text, identity, plan)
 
     batch = slice(len(flat_state), None)
-    return Lowered(marks, Traced(hlo, batch, layout.mesh, layout.batch_axes, axes), export)
+    program = Traced(hlo, batch, layout.mesh, layout.batch_axes, axes)
+    return Lowered(marks, program, export, findings)
+
+
+def _head_shards(layout: Layout) -> int:
+    """Keras goes by the axis's name. That of "fsdp" is ours, and the reader's may differ."""
+    return 1 if "model" in layout.batch_axes else layout.mesh.get("model", 1)
 
 
 def _needs_values(error: Exception, layer: str | None) -> Finding:

@@ -5,14 +5,13 @@ import functools
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import keras
 import tensorflow as tf
-from tensorflow.python.framework import kernels
 
+from tpu_check import _internals
 from tpu_check.errors import UsageError
-from tpu_check.isolation import build_by_calling, given_metrics, placeholders, with_spares
+from tpu_check.isolation import build_by_calling, placeholders, with_spares
 from tpu_check.layouts import Layout
 from tpu_check.lowered import LAYER_MARK, THE_LOSS, Exported, Lowered, Marks, Traced, mismatch
 from tpu_check.report import Finding
@@ -35,7 +34,8 @@ def _unallocated() -> contextlib.AbstractContextManager[None]:
         is_float = dtype in ("float32", "bfloat16", "float16")
         return tf.raw_ops.Empty(shape=shape, dtype=dtype) if is_float else tf.zeros(shape, dtype)
 
-    return placeholders(lambda new: new._initialize(untouched(tuple(new.shape), new.dtype)))
+    set_value = _internals.tensorflow_value_setter()
+    return placeholders(lambda new: set_value(new, untouched(tuple(new.shape), new.dtype)))
 
 
 @contextlib.contextmanager
@@ -58,13 +58,13 @@ def prepared(model: Any, specs: Any) -> Iterator[bool]:
         callable_on_batch = model.built or build_by_calling(model, specs)
     with contextlib.ExitStack() as undo, tf.device("/CPU:0"):
         variables = [*model.variables, *model.metrics_variables]
-        for metric in keras.tree.flatten(given_metrics(model)):
+        for metric in keras.tree.flatten(_internals.given_metrics(model)):
             variables += getattr(metric, "variables", [])
         for variable in {id(variable): variable for variable in variables}.values():
             value = variable.value
             if isinstance(value, tf.distribute.DistributedValues) or "CPU:0" not in value.device:
                 plain = tf.Variable(tf.zeros(value.shape, value.dtype), trainable=value.trainable)
-                undo.enter_context(mock.patch.dict(vars(variable), _value=plain))
+                undo.enter_context(_internals.swapped_value(variable, plain))
         undo.enter_context(with_spares(model))
         if type(model).train_step is keras.Model.train_step and callable_on_batch:
             with _unallocated():  # Any other step builds its own.
@@ -156,8 +156,8 @@ def _explain(error: str, graph: Any, marks: Marks) -> list[Finding]:
     """XLA names only the first op that it lacks; its kernel registry knows the rest."""
     missing: dict[str | None, list[str]] = {}
     for name, op in _ops(graph.node, {f.signature.name: f for f in graph.library.function}):
-        registered = kernels.get_registered_kernels_for_op(op).kernel
-        if op != "Placeholder" and not any("XLA" in kernel.device_type for kernel in registered):
+        has_xla_kernel = any("XLA" in device for device in _internals.kernel_devices(op))
+        if op != "Placeholder" and not has_xla_kernel:
             missing.setdefault(marks.layer_at(name), []).append(op)
     findings = [
         Finding(layer, f"XLA cannot compile {', '.join(dict.fromkeys(ops))}.", _fix(ops, layer))

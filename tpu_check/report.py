@@ -25,6 +25,7 @@ class Finding:
     severity: str = "error"  # Or "warning", which leaves the report ok.
     limit: bool = False  # Whether it is a limit of preflight or this machine, and not the model's.
     certain: bool = True  # False if it rests on the estimate.
+    kind: str | None = None  # Such as "attention", for a program to select it by.
 
 
 @dataclass(frozen=True)

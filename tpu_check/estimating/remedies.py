@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tpu_check import _internals
 from tpu_check.estimating.memory import NO_CHANGES, Changes, Memory, estimate_memory
 from tpu_check.estimating.step import Step
 from tpu_check.layouts import Footprint
@@ -130,7 +131,8 @@ def _sharding(attempt: Attempt, needs_jax: str) -> Attempt | None:
 
 
 def _bfloat16(attempt: Attempt) -> Attempt | None:
-    layers = [each for each in attempt.held.model._flatten_layers() if each._trainable_variables]
+    every_layer = _internals.all_layers(attempt.held.model)
+    layers = [each for each in every_layer if _internals.own_trainable_variables(each)]
     if 2 * sum(each.compute_dtype == "float32" for each in layers) <= len(layers):
         return None
     return attempt.named("bfloat16", 'Compute under the "mixed_bfloat16" policy.', bfloat16=True)

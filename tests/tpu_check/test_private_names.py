@@ -1,0 +1,262 @@
+"""Each private name still does its job, and its loss is an error that says so."""
+
+import ast
+import contextlib
+import importlib
+import re
+import sys
+from functools import partial
+from types import SimpleNamespace
+from unittest import mock
+
+import keras
+import numpy as np
+import pytest
+from conftest import BACKEND, ROOT, tiny_data, tiny_model
+from keras import layers
+
+import nbhelpers
+import tpu_check
+from tpu_check import _internals
+from tpu_check.errors import VersionError
+
+both_backends, on_jax = pytest.mark.both_backends, pytest.mark.jax
+preflight = partial(tpu_check.preflight, batch_size=8, method="estimate")
+WORKER = ROOT / "tpu_check" / "compiling" / "worker.py"
+
+
+@contextlib.contextmanager
+def without(owner, name):
+    """Takes a name from an object, a module, or a class and all that it inherits from."""
+    holders = owner.__mro__ if isinstance(owner, type) else [owner]
+    held = [(holder, vars(holder)[name]) for holder in holders if name in vars(holder)]
+    assert held, f"{name} has gone already."
+    for holder, _ in held:
+        # Keras's own __delattr__ and __setattr__ would use the names that are being taken.
+        (type if isinstance(holder, type) else object).__delattr__(holder, name)
+    try:
+        yield
+    finally:
+        for holder, value in held:
+            (type if isinstance(holder, type) else object).__setattr__(holder, name, value)
+
+
+def names_the_loss_of(name, library="keras"):
+    version = importlib.import_module(library).__version__
+    said = re.escape(f"{name}, which {library} {version} does not have. Upgrade")
+    return pytest.raises(VersionError, match=said)
+
+
+def model_parallel():
+    mesh = keras.distribution.DeviceMesh((2, 4), ["batch", "model"])
+    layout_map = keras.distribution.LayoutMap(mesh)
+    layout_map[".*kernel"] = (None, "model")
+    return keras.distribution.ModelParallel(layout_map=layout_map), layout_map
+
+
+def dense():
+    return keras.Sequential([keras.Input((4,)), layers.Dense(8)])
+
+
+def private_names_in(file):
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self":
+            names = [node.attr]
+        elif isinstance(node, ast.keyword):
+            names = [node.arg or ""]
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            names = [node.value] if re.fullmatch(r"[\w.]+", node.value) else []
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            package = getattr(node, "module", "")
+            names = [f"{package}.{alias.name}" for alias in node.names]
+        else:
+            continue
+        private = r"(^|\.)_[a-z]|keras(_hub)?\.src|tensorflow\.(python|core|compiler)|jaxlib"
+        yield from (name for name in names if re.search(private, name))
+
+
+def test_no_other_module_uses_a_private_name():
+    files = set((ROOT / "tpu_check").rglob("*.py")) - {WORKER}
+    found = {(file.name, name) for file in files for name in private_names_in(file)}
+    # The last two are endings of names in HLO.
+    allowed = {"_internals.py", "tpu_check._internals", "_batch_dims", "_contracting_dims"}
+    assert {(file, name) for file, name in found if not allowed & {file, name}} == set()
+
+
+def test_importing_needs_no_private_name():
+    tree = ast.parse((ROOT / "tpu_check" / "_internals.py").read_text())
+    imports = [node for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom)]
+    of_libraries = [line for line in map(ast.unparse, imports) if re.search("keras|jax|flow", line)]
+    assert of_libraries == ["import keras"]
+
+
+@on_jax
+def test_the_worker_finds_its_private_names():
+    from jax._src import compiler
+    from jax._src.interpreters import mlir
+    from jax._src.lib import xla_client
+    from jax._src.lib.mlir import ir
+
+    assert set(private_names_in(WORKER)) == {
+        *("jax._src.compiler", "jax._src.interpreters.mlir"),
+        *("jax._src.lib.xla_client", "jax._src.lib.mlir.ir"),
+    }
+    used = [compiler.get_compile_options, mlir.make_ir_context, xla_client.DeviceList]
+    assert all(map(callable, [*used, ir.Module.parse]))
+
+
+@both_backends
+def test_nested_layers_and_their_own_variables():
+    inner = dense()
+    model = keras.Sequential([keras.Input((4,)), inner])
+    model.trainable = False
+    assert {model, inner, inner.layers[0]} <= set(_internals.all_layers(model))
+    assert _internals.own_trainable_variables(inner) == []
+    assert len(_internals.own_trainable_variables(inner.layers[0])) == 2
+
+
+@both_backends
+def test_a_sequentials_functional_model():
+    assert _internals.functional_of(dense()).output.shape == (None, 8)
+    assert _internals.functional_of(keras.Sequential([layers.Dense(1)])) is None
+
+
+@both_backends
+def test_the_function_of_a_loss():
+    function = keras.losses.sparse_categorical_crossentropy
+    assert _internals.function_of(keras.losses.SparseCategoricalCrossentropy()) is function
+    assert _internals.function_of(function) is function
+
+
+@both_backends
+def test_spares_are_built_in_place_of_the_models_own_metrics():
+    model = dense()
+    model.compile("sgd", "mse", metrics=["mae"], weighted_metrics=["mape"])
+    assert _internals.given_metrics(model) == [["mae"], ["mape"]]
+    before = len(model.metrics_variables)
+    with mock.patch.dict(vars(model), _internals.unbuilt_loss_and_metrics(model)):
+        _internals.symbolic_builder(model)((np.ones((2, 4)), np.ones((2, 8))))
+        assert len(model.metrics_variables) == before + 4
+    assert len(model.metrics_variables) == before
+
+
+@both_backends
+def test_a_placeholder_stands_for_the_initializer():
+    with importlib.import_module(f"tpu_check.lowering_{BACKEND}").new_model(
+        lambda: keras.Variable("ones", (8, 8), "int32")
+    ) as variable:
+        assert np.array_equal(variable.value, np.zeros((8, 8)))
+
+
+@both_backends
+def test_a_value_is_swapped_for_a_while():
+    variable, other = keras.Variable(1.0), keras.Variable(2.0)
+    with _internals.swapped_value(variable, other.value):
+        assert variable.numpy() == 2
+    assert variable.numpy() == 1
+
+
+@on_jax
+def test_a_layout_is_read_from_weights_and_from_placeholders():
+    from tpu_check.lowering_jax import new_model
+
+    distribution, layout_map = model_parallel()
+    assert _internals.layout_map_of(distribution) is layout_map
+    with distribution.scope(), new_model(dense) as unallocated:
+        assert tuple(_internals.sharding_of(unallocated.weights[0]).spec) == (None, "model")
+    with distribution.scope():
+        assert tuple(_internals.sharding_of(dense().weights[0]).spec) == (None, "model")
+    assert _internals.sharding_of(dense().weights[0]) is None
+
+
+def test_tensorflows_kernel_registry():
+    assert "CPU" in _internals.kernel_devices("MatMul")
+
+
+@both_backends
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (lambda model: keras.Layer, "_flatten_layers"),
+        (lambda model: model, "_functional"),
+        (lambda model: model.loss, "fn"),
+        (lambda model: model, "_compile_loss"),
+        (lambda model: model._compile_loss, "_user_loss"),
+        (lambda model: model._compile_loss, "_user_loss_weights"),
+        (lambda model: model._compile_loss, "output_names"),
+        (lambda model: model, "_compile_metrics"),
+        (lambda model: model._compile_metrics, "_user_metrics"),
+        (lambda model: model._compile_metrics, "_user_weighted_metrics"),
+        (lambda model: model._compile_metrics, "output_names"),
+        (lambda model: sys.modules["keras.src.losses.losses"], "LossFunctionWrapper"),
+        (lambda model: keras.Variable, "_initialize_with_initializer"),
+    ],
+)
+def test_a_missing_name_is_an_error(owner, name):
+    model = tiny_model(metrics=["accuracy"])
+    # Keras's own code needs some of these, and after a renaming it would have the new name.
+    uses = {
+        "_flatten_layers": _internals.all_layers,
+        "_compile_loss": _internals.unbuilt_loss_and_metrics,
+        "_compile_metrics": _internals.given_metrics,
+        "_initialize_with_initializer": lambda model: preflight(tiny_model),
+    }
+    with without(owner(model), name), names_the_loss_of(name):
+        uses.get(name, preflight)(model)
+
+
+@both_backends
+def test_a_missing_list_of_variables_is_an_error():
+    with names_the_loss_of("_trainable_variables"):
+        _internals.own_trainable_variables(SimpleNamespace())
+
+
+@both_backends
+def test_a_renamed_value_is_not_assigned_in_silence():
+    """Under this class the name can still be read and written, but nothing is stored under it."""
+    moved = property(lambda self: self.moved, lambda self, value: vars(self).update(moved=value))
+    with mock.patch.object(keras.Variable, "_value", moved, create=True):
+        distributed = tiny_model(8)
+        with names_the_loss_of("_value"):
+            preflight(distributed)
+
+
+@on_jax
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (lambda model: keras.Model, "_symbolic_build"),
+        (lambda model: model.weights[0], "_layout"),
+        (lambda model: keras.distribution.distribution(), "_layout_map"),
+    ],
+)
+def test_a_missing_name_is_an_error_on_jax(owner, name):
+    with model_parallel()[0].scope():
+        model = dense()
+        model.compile("sgd", "mse")
+        with without(owner(model), name), names_the_loss_of(name):
+            preflight(model)
+
+
+@both_backends
+def test_a_missing_way_to_fill_a_placeholder_is_an_error():
+    name = "_initialize_layout" if BACKEND == "jax" else "_initialize"
+    with without(keras.Variable, name), names_the_loss_of(name):
+        preflight(tiny_model)
+
+
+def test_the_kernel_registry_is_needed_only_to_explain_a_refusal(monkeypatch):
+    import tensorflow as tf
+
+    registry = "tensorflow.python.framework.kernels"
+    monkeypatch.setitem(sys.modules, registry, None)
+    assert preflight(tiny_model()).ok
+    with names_the_loss_of(registry, "tensorflow"):
+        preflight(lambda x: tf.numpy_function(np.abs, [x], x.dtype), data=tiny_data(8)[0])
+
+
+@both_backends
+def test_the_course_reports_it_as_a_fault_of_set_up():
+    model = tiny_model()
+    with without(model, "_functional"), pytest.raises(nbhelpers.SetupError, match="_functional"):
+        nbhelpers.preflight(model)

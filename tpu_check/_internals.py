@@ -1,0 +1,172 @@
+"""Every private name of Keras and TensorFlow that this package uses. Each has a test.
+
+A hosted runtime chooses its own versions, so each is looked up only where it is needed, and one
+that has gone raises `VersionError`. JAX's are all in compiling/worker.py, which pins its version.
+"""
+
+import contextlib
+import importlib
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import keras
+
+from tpu_check.errors import VersionError
+
+# Keras 3.16 has the first, and 3.13 the second.
+JAX_NN_MODULES = ("keras.src.backend.jax.ops.nn", "keras.src.backend.jax.nn")
+Patch = contextlib.AbstractContextManager[Any]
+
+
+def _gone(name: str, library: str) -> VersionError:
+    version = importlib.import_module(library).__version__
+    return VersionError(
+        f"tpu_check needs the private name {name}, which {library} {version} does not have. "
+        f"Upgrade nbhelpers, which holds tpu_check, or install the {library} in its "
+        "requirements.txt."
+    )
+
+
+def _private(owner: Any, name: str, library: str = "keras") -> Any:
+    try:
+        return getattr(owner, name)
+    except AttributeError:
+        raise _gone(name, library) from None
+
+
+def _module(*names: str) -> Any:
+    """The first of these that exists."""
+    for name in names:
+        with contextlib.suppress(ImportError):
+            return importlib.import_module(name)
+    raise _gone(names[0], library=names[0].partition(".")[0])
+
+
+def _stored(owner: Any, name: str) -> Any:
+    """An attribute that is about to be overwritten, which does nothing unless it is stored so."""
+    if name not in vars(owner):
+        raise _gone(name, "keras")
+    return vars(owner)[name]
+
+
+def _wrapped(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Patch:
+    return mock.patch.object(owner, name, wrap(_private(owner, name)))
+
+
+# Layers and models
+
+
+def all_layers(model: Any) -> list[Any]:
+    """The model and every layer inside it, however deeply nested."""
+    return list(_private(model, "_flatten_layers")())
+
+
+def own_trainable_variables(layer: Any) -> list[Any]:
+    """Without those of the layers inside it. Freezing the layer does not empty the list."""
+    return list(_private(layer, "_trainable_variables"))
+
+
+def functional_of(sequential: Any) -> Any:
+    """The Functional model that does a Sequential's work, or None if it has no input yet."""
+    return _private(sequential, "_functional")
+
+
+def symbolic_builder(model: Any) -> Callable[[Any], None]:
+    """What `fit` calls with a batch, to make the variables of the loss and the metrics."""
+    build = _private(model, "_symbolic_build")
+    return lambda batch: build(data_batch=batch)
+
+
+# What `compile` makes
+
+
+def function_of(loss: Any) -> Any:
+    """The function inside a built-in loss, or inside Keras's wrapper. Otherwise the loss itself."""
+    wrapper = _private(_module("keras.src.losses.losses"), "LossFunctionWrapper")
+    return _private(loss, "fn") if isinstance(loss, wrapper) else loss
+
+
+def given_metrics(model: Any) -> list[Any]:
+    """The `metrics` and `weighted_metrics` that `compile` was given."""
+    metrics = _stored(model, "_compile_metrics")
+    if metrics is None:
+        return []
+    return [_private(metrics, "_user_metrics"), _private(metrics, "_user_weighted_metrics")]
+
+
+def unbuilt_loss_and_metrics(model: Any) -> dict[str, Any]:
+    """Fresh copies of what `compile` made, by the attribute of the model that holds each."""
+    fresh = {}
+    if (loss := _stored(model, "_compile_loss")) is not None:
+        given = _private(loss, "_user_loss"), _private(loss, "_user_loss_weights")
+        fresh["_compile_loss"] = type(loss)(*given, output_names=_private(loss, "output_names"))
+    if (metrics := _stored(model, "_compile_metrics")) is not None:
+        names = _private(metrics, "output_names")
+        fresh["_compile_metrics"] = type(metrics)(*given_metrics(model), output_names=names)
+    return fresh
+
+
+# Variables
+
+
+def wrapped_initialisation(wrap: Callable[[Any], Any]) -> Patch:
+    """Replaces the function of a variable and its initializer that gives it its first value."""
+    return _wrapped(keras.Variable, "_initialize_with_initializer", wrap)
+
+
+def tensorflow_value_setter() -> Callable[[Any, Any], None]:
+    """A function that makes a new variable's `tf.Variable` from a tensor."""
+    return _private(keras.Variable, "_initialize")
+
+
+def jax_value_setter() -> Callable[[Any, Any], None]:
+    """A function that gives a new variable its layout, and an array that it leaves in place."""
+    choose_layout = _private(keras.Variable, "_initialize_layout")
+    # A new variable has no value yet, so only a finished one can show that the name still holds.
+    _stored(keras.Variable(0.0, name="finished"), "_value")
+
+    def set_value(variable: Any, value: Any) -> None:
+        choose_layout(variable)
+        variable._value = value
+
+    return set_value
+
+
+def swapped_value(variable: Any, value: Any) -> Patch:
+    _stored(variable, "_value")
+    return mock.patch.dict(vars(variable), _value=value)
+
+
+def sharding_of(variable: Any) -> Any:
+    """JAX's sharding for a variable that was made under a distribution, or None."""
+    if keras.backend.backend() != "jax":
+        return None
+    layout = _private(variable, "_layout")
+    is_in_keras_terms = isinstance(layout, keras.distribution.TensorLayout)
+    return _private(layout, "backend_layout") if is_in_keras_terms else layout
+
+
+def layout_map_of(model_parallel: Any) -> Any:
+    return _private(model_parallel, "_layout_map")
+
+
+# Kernels
+
+
+def wrapped_jax_attention(wrap: Callable[[Any], Any]) -> Patch:
+    """Replaces the function in which `keras.ops.dot_product_attention` and the layers all end."""
+    return _wrapped(_module(*JAX_NN_MODULES), "dot_product_attention", wrap)
+
+
+def wrapped_splash_kernel(wrap: Callable[[Any], Any]) -> Patch:
+    """Replaces the function through which that one calls the splash kernel."""
+    return _wrapped(_module(*JAX_NN_MODULES), "wrap_flash_attention", wrap)
+
+
+def kernel_devices(op: str) -> list[str]:
+    """The kinds of device for which TensorFlow has a kernel of this op."""
+    registry = _module("tensorflow.python.framework.kernels")
+    found = _private(registry, "get_registered_kernels_for_op", "tensorflow")(op)
+    kernels = _private(found, "kernel", "tensorflow")
+    return [_private(kernel, "device_type", "tensorflow") for kernel in kernels]
