@@ -205,6 +205,7 @@ def test_keras_is_causal_without_the_switch_and_right_with_it():
 
 
 @on_jax
+@pytest.mark.later_lesson
 def test_keras_scales_wrongly_even_with_the_right_mask():
     import jax
 
