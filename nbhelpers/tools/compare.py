@@ -3,12 +3,11 @@
 import json
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from nbhelpers._errors import DataError
-from nbhelpers.lesson.comparison import FORMAT_VERSION, MUST_MATCH
-from nbhelpers.tools.jobs import RECORD, RESULTS, Outcome, read_json, recorded_outcome
-from nbhelpers.tools.report import aligned
+from nbhelpers.lesson.comparison import MUST_MATCH, read_results
+from nbhelpers.tools.jobs import RECORD, RESULTS, Outcome, recorded_outcome
 
 Run = dict[str, Any]
 DESCRIPTIVE = ("lesson", "device", "chip", "replicas", "preset", "seed", *MUST_MATCH)
@@ -23,10 +22,8 @@ CHART, CHART_MARK = "compare.png", "nbhelpers compare"
 MOST_LINES = 8
 
 
-def compare(folder: Path, as_json: bool = False) -> None:
-    runs, failures = _find_runs(folder.expanduser())
-    for failure in failures:
-        print(failure, file=sys.stderr if as_json else sys.stdout)
+def main(folder: Path, as_json: bool = False) -> None:
+    runs = _find_runs(folder.expanduser(), sys.stderr if as_json else sys.stdout)
     if not runs:
         raise DataError(f"There is no {RESULTS} of a finished run under {folder}.")
     _name(runs)
@@ -55,26 +52,29 @@ def compare(folder: Path, as_json: bool = False) -> None:
     print(_chart([run for run in runs if run.get("history")], folder.expanduser() / CHART))
 
 
-def _find_runs(top: Path) -> tuple[list[Run], list[str]]:
-    if not top.is_dir():
-        raise DataError(f"{top} is not a folder. Name the --out of a run or a sweep.")
-    runs, failures = [], []
+def aligned(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _find_runs(top: Path, log: TextIO) -> list[Run]:
+    runs = []
     for folder in sorted({path.parent for name in (RESULTS, RECORD) for path in top.rglob(name)}):
         where, outcome = folder.relative_to(top).as_posix(), recorded_outcome(folder)
-        results = read_json(folder / RESULTS, "format_version")
         if outcome and outcome.status:
-            failures.append(f"Left out {outcome.name} ({where}): {outcome.error}")
-        elif not outcome and not (folder / RESULTS).exists():
-            continue  # Some other program's run.json.
-        elif not results or not all(isinstance(results.get(k) or 0, int | float) for k in FIGURES):
-            failures.append(f"Left out {where}: it has no readable {RESULTS}.")
-        elif results["format_version"] not in range(FORMAT_VERSION + 1):
-            failures.append(f"Left out {where}: it was written by a newer nbhelpers.")
-        else:
+            print(f"Left out {outcome.name} ({where}): {outcome.error}", file=log)
+        elif outcome or (folder / RESULTS).exists():  # Or it is some other program's run.json.
+            try:
+                results = read_results(folder / RESULTS)
+                if not all(isinstance(results.get(key) or 0, int | float) for key in FIGURES):
+                    raise ValueError("a figure is not a number")
+            except ValueError as error:
+                print(f"Left out {where}/{RESULTS}: {error}.", file=log)
+                continue
             how = outcome or Outcome(where)
             known = {"parameters": how.parameters, "code": how.code, "jobs": how.jobs}
-            runs.append({"backend": "tensorflow"} | results | known | {"folder": where})
-    return runs, failures
+            runs.append(results | known | {"folder": where})
+    return runs
 
 
 def _name(runs: list[Run]) -> None:
@@ -115,9 +115,8 @@ def _chart(runs: list[Run], path: Path) -> str:
         return f"There is no chart, because it would overwrite {path}. Move that file."
     best = runs[:MOST_LINES]
     wanted = ("loss", "val_loss", "val_accuracy", "test_loss", "test_accuracy", "accuracy")
-    panels = [name for name in wanted if any(name in run["history"] for run in best)][:3] or [
-        "loss"
-    ]
+    panels = [name for name in wanted if any(name in run["history"] for run in best)]
+    panels = panels[:3] or ["loss"]
     figure = Figure((max(4 * len(panels), 7), 3.4 + 0.25 * len(best)), 110, layout="constrained")
     for axes, panel in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
         lines = []

@@ -1,5 +1,6 @@
 """`nbhelpers doctor`: what this machine has, what is wrong with it, and the fix."""
 
+import json
 import platform
 import subprocess
 import sys
@@ -23,6 +24,12 @@ PROBES = {
 PROBE_SECONDS = 120
 
 
+def main(as_json: bool) -> int:
+    report = examine()
+    print(json.dumps(report, indent=2) if as_json else as_text(report))
+    return 0 if report["ok"] else 1
+
+
 def examine() -> dict[str, Any]:
     """Judge the backend that suits this machine, and say how the other one stands."""
     machine = inspect_machine()
@@ -43,12 +50,9 @@ def examine() -> dict[str, Any]:
                 break
             devices += output.split()
     if backend == "tensorflow" and machine.chip and "TPU" not in devices and not problems:
-        problems.append(
-            {
-                "message": "The packages are right, but TensorFlow sees no TPU.",
-                "fix": "Stop any other process or kernel that holds the chip, and try again.",
-            }
-        )
+        message = "The packages are right, but TensorFlow sees no TPU."
+        fix = "Stop any other process or kernel that holds the chip, and try again."
+        problems.append({"message": message, "fix": fix})
     ready = "Its packages are installed."
     return {
         "ok": not problems,
@@ -78,10 +82,8 @@ def _probe(code: str) -> tuple[str, str | None]:
     except subprocess.TimeoutExpired:
         return "", f"no answer in {PROBE_SECONDS} s"
     output, error = ((text.strip().splitlines() or [""])[-1] for text in (done.stdout, done.stderr))
-    return (
-        output,
-        f"{error or 'it crashed'} (status {done.returncode})" if done.returncode else None,
-    )
+    failure = f"{error or 'it crashed'} (status {done.returncode})"
+    return output, failure if done.returncode else None
 
 
 def _reinstall_advice(machine: Machine) -> str:

@@ -13,15 +13,16 @@ from urllib.parse import quote
 
 import nbformat
 
-from nbhelpers import __version__
+import nbhelpers
+import tpu_check
 from nbhelpers._errors import ParameterError
 from nbhelpers.lesson.course import CPU_ONLY, JAX_COUNTERPARTS
 from nbhelpers.lesson.parameters import OPTIONAL_TEXT, RULES
-from nbhelpers.tools.lessons import PACKAGE, all_lessons, embed_diagrams, read_notebook, tagged
+from nbhelpers.tools import lessons
 
 UNPACK = """\
 # @title The course's helpers: run this cell, there is no need to read it
-# The long line is a zip archive, in base64, of the source of nbhelpers and tpu_check {version}.
+# The long line is a zip archive, in base64, of source from nbhelpers and tpu_check {version}.
 # It is unpacked into a temporary folder, sys.path[0], where you can read it.
 import base64
 import io
@@ -43,6 +44,12 @@ os.environ["NBHELPERS_SAMPLE_SOURCE"] = "tfds\""""
 # The newest Colab runtime with Python 3.12. Nobody has confirmed that it is offered with a TPU.
 TENSORFLOW_RUNTIME = "2026.07"
 LESSON_LINK = re.compile(r"\[([^\]]*)\]\((\d\d_\w+\.ipynb)\)")
+ROOT = lessons.PACKAGE.parent
+LAZY = {  # The module behind each name that is imported on first use.
+    f"{package.__name__}.{name}": f"{package.__name__}.{module}"
+    for package in (nbhelpers, tpu_check, nbhelpers.exercises)
+    for name, module in package._MODULE_OF.items()
+}
 
 INSTALL = """\
 # @title Install the helper package from {repo}
@@ -58,13 +65,13 @@ if importlib.util.find_spec("nbhelpers") is None:
     importlib.invalidate_caches()"""
 
 
-def export_lessons(folder: Path, repo: str | None = None) -> list[Path]:
+def export_lessons(folder: Path, repo: str | None = None, all_helpers: bool = False) -> None:
     if repo is not None and not re.fullmatch(r"[\w-]+/[\w.-]+", repo, re.ASCII):
         raise ParameterError(f"--repo must be a GitHub repository as OWNER/NAME, not {repo!r}.")
-    targets = {lesson: folder / lesson.name for lesson in all_lessons()}
+    targets = {lesson: folder / lesson.name for lesson in lessons.all_lessons()}
     for target in targets.values():
         if target.exists():
-            existing = read_notebook(target)
+            existing = lessons.read_notebook(target)
             if existing.metadata.get("nbhelpers_export") != _fingerprint(existing):
                 raise ParameterError(
                     f"{target} is not an untouched export, and would be overwritten. "
@@ -73,10 +80,13 @@ def export_lessons(folder: Path, repo: str | None = None) -> list[Path]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for lesson, target in targets.items():
-            nbformat.write(_standalone(lesson, repo, _path_in_repository(target)), target)
+            nbformat.write(_standalone(lesson, repo, target, all_helpers), target)
     except OSError as error:
         raise ParameterError(f"Cannot write to {folder} ({error}). Choose another.") from error
-    return list(targets.values())
+    print(f"Wrote {len(targets)} notebooks to {folder}.")
+
+
+main = export_lessons
 
 
 def _fingerprint(notebook: Any) -> str:
@@ -91,26 +101,24 @@ def _path_in_repository(target: Path) -> str:
     return target.relative_to(root).as_posix() if root else f"notebooks/colab/{target.name}"
 
 
-def _standalone(lesson: Path, repo: str | None, path_in_repository: str) -> Any:
-    notebook = read_notebook(lesson)
-    code = [cell for cell in notebook.cells if cell.cell_type == "code"]
+def _standalone(lesson: Path, repo: str | None, target: Path, all_helpers: bool) -> Any:
+    notebook = lessons.read_notebook(lesson)
+    code = lessons.cells_of(notebook, "code")
     for cell in code:
         cell.outputs, cell.execution_count = [], None
-    for cell in tagged(notebook, "parameters"):
-        cell.source = "\n".join(map(_form_field, cell.source.splitlines()))
-    folder = quote(path_in_repository).rpartition("/")[0]
-    siblings = f"https://colab.research.google.com/github/{repo}/blob/main/{folder}".rstrip("/")
+    for cell in lessons.tagged(notebook, "parameters"):
+        cell.source = re.sub(r"(?m)^\w+ = .*", lambda line: _form_field(line[0]), cell.source)
+    page = f"{repo}/blob/main/{quote(_path_in_repository(target))}"
+    siblings = f"https://colab.research.google.com/github/{page.rpartition('/')[0]}"
     # An upload has no neighbours, so without a repository a link becomes the file's name.
     link = rf"[\1]({siblings}/\2)" if repo else r"\1 (`\2`)"
-    for cell in notebook.cells:
-        if cell.cell_type == "markdown":
-            cell.source = LESSON_LINK.sub(link, cell.source)
-    embed_diagrams(notebook)
+    for cell in lessons.cells_of(notebook, "markdown"):
+        cell.source = LESSON_LINK.sub(link, cell.source)
+    lessons.embed_diagrams(notebook)
     notebook.metadata.update(_runtime_request(lesson.stem))
 
     if repo:
         source = INSTALL.format(repo=repo)
-        page = f"{repo}/blob/main/{quote(path_in_repository)}"
         notebook.cells[0].source += (
             "\n\n[![Open in Colab](https://colab.research.google.com/assets/colab-badge.svg)]"
             f"(https://colab.research.google.com/github/{page}) "
@@ -118,10 +126,17 @@ def _standalone(lesson: Path, repo: str | None, path_in_repository: str) -> Any:
             f"(https://kaggle.com/kernels/welcome?src=https://github.com/{page})"
         )
     else:
-        source = UNPACK.format(version=__version__, archive=_helper_archive())
-    hidden = {"cellView": "form", "jupyter": {"source_hidden": True}, "_kg_hide-input": True}
-    helpers = nbformat.v4.new_code_cell(source, id="helpers", metadata=hidden)
+        archive = _helper_archive(None if all_helpers else "\n".join(cell.source for cell in code))
+        source = UNPACK.format(version=nbhelpers.__version__, archive=archive)
+    helpers = nbformat.v4.new_code_cell(source, id="helpers")
+    helpers.metadata.jupyter = {"source_hidden": True}
     notebook.cells.insert(notebook.cells.index(code[0]), helpers)
+    for cell in notebook.cells:
+        if title := lessons.collapsed_title(cell):
+            cell.metadata.update({"cellView": "form", "_kg_hide-input": True})  # Colab, Kaggle.
+            keeps_first_line = cell.source.startswith(("# @title", "%%"))
+            if cell.cell_type == "code" and not keeps_first_line:
+                cell.source = f"# @title {title}\n{cell.source}"
     notebook.metadata["nbhelpers_export"] = _fingerprint(notebook)
     return notebook
 
@@ -148,13 +163,46 @@ def _form_field(line: str) -> str:
     return f"# @markdown `{name}`: {comment}\n{assignment}  # @param {field}"
 
 
-def _helper_archive() -> str:
-    """The package's source as base64 text. Without dates, the same source gives the same text."""
+def _helper_archive(code: str | None) -> str:
+    """A zip, in base64, of what `code` and the doctor need, or of everything if it is None."""
+    files = [*ROOT.glob("nbhelpers/**/*"), *ROOT.glob("tpu_check/**/*")]
+    files = [file for file in files if file.suffix in (".py", ".pyi", ".json")]
     packed = io.BytesIO()
     with zipfile.ZipFile(packed, "w") as archive:
-        packages = (PACKAGE, PACKAGE.with_name("tpu_check"))
-        files = (file for package in packages for file in package.rglob("*"))
-        for file in sorted(file for file in files if file.suffix in (".py", ".json")):
-            entry = zipfile.ZipInfo(file.relative_to(PACKAGE.parent).as_posix())
+        for file in sorted(files if code is None else _needed(code, files)):
+            # Without dates, the same source gives the same text.
+            entry = zipfile.ZipInfo(file.relative_to(ROOT).as_posix())
             archive.writestr(entry, file.read_text(encoding="utf-8"), zipfile.ZIP_DEFLATED)
     return base64.b64encode(packed.getvalue()).decode()
+
+
+def _needed(code: str, files: list[Path]) -> list[Path]:
+    # A module's .pyi or .json file has the module's name, and so goes wherever it does.
+    name_of = {
+        file: ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+        for file in files
+    }
+    modules = {name: file for file, name in name_of.items() if file.suffix == ".py"}
+    reached: set[str] = set()
+    pending = {"nbhelpers.__main__", "nbhelpers.tools.doctor", *_names_in(code)}
+    while pending := pending - reached:
+        reached.add(name := pending.pop())
+        pending |= {name.rpartition(".")[0], LAZY.get(name, name)}
+        if name in modules:
+            source = modules[name].read_text(encoding="utf-8")
+            read_as_files = (file for file in files if f'"{file.name}"' in source)
+            pending |= _names_in(source) | {name_of[file] for file in read_as_files}
+    return [file for file in files if name_of[file] in reached]
+
+
+def _names_in(source: str) -> set[str]:
+    """The dotted names that some code uses. Read as text, since a cell need not be Python."""
+    source = re.sub(r"(?m)^if TYPE_CHECKING:.*\n( .*\n)+", "", source)
+    names = {f"nbhelpers.exercises.{name}" for name in re.findall(r"\bcheck\(\s*(\w+)", source)}
+    for module, imported in re.findall(r"from ([\w.]+) import (\([^)]*|.*)", source):
+        names |= {f"{module}.{name}" for name in re.findall(r"\w+", imported)}
+    for package in re.findall(r"(?m)^ *import (nbhelpers|tpu_check)", source):
+        names |= {*re.findall(rf"\b{package}(?:\.\w+)*", source)}
+    for start in re.findall(r'import_module\(f?"([\w.]+)', source):  # A backend may complete it.
+        names |= {start, f"{start}tensorflow", f"{start}jax"}
+    return names

@@ -1,24 +1,24 @@
 """One run of one notebook in a folder of its own, and the record that it leaves there."""
 
+import contextlib
 import hashlib
 import json
-import multiprocessing
 import os
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from typing import Any
-from unittest import mock
+from typing import IO, Any
 
 import papermill
 
 from nbhelpers._checks import COUNT, require
 from nbhelpers._errors import ParameterError, UnavailableError
+from nbhelpers.lesson.comparison import read_results
 from nbhelpers.runtime import ownership
 from nbhelpers.runtime.machine import find_chip
 from nbhelpers.tools.kernel import execute
-from nbhelpers.tools.lessons import read_notebook
+from nbhelpers.tools.lessons import cells_of, read_notebook
 from nbhelpers.tools.pages import write_page
 
 RECORD, RESULTS = "run.json", "results.json"
@@ -28,13 +28,11 @@ RECORD, RESULTS = "run.json", "results.json"
 class Job:
     name: str
     notebook: Path
+    content: Any  # As it was when the command began, whatever becomes of the file.
     parameters: dict[str, Any]
-    output_dir: Path
+    folder: Path
     may_skip: bool = False  # If it needs a package or a download that is out of reach.
-
-    @property
-    def folder(self) -> Path:
-        return self.output_dir / self.notebook.stem
+    only_once: bool = False  # Another sweep may finish it while this one waits for its turn.
 
 
 @dataclass
@@ -51,8 +49,8 @@ class Outcome:
     results: dict[str, Any] = field(default_factory=dict)
 
 
-def code_digest(notebook: Path) -> str:
-    code = [cell.source for cell in read_notebook(notebook).cells if cell.cell_type == "code"]
+def code_digest(content: Any) -> str:
+    code = [cell.source for cell in cells_of(content, "code")]
     return hashlib.sha256(json.dumps(code).encode()).hexdigest()[:8]
 
 
@@ -67,18 +65,24 @@ def read_json(path: Path, key: str) -> dict[str, Any] | None:
 
 def recorded_outcome(folder: Path) -> Outcome | None:
     """How the last run in a folder ended. One made by hand or by a release leaves only results."""
-    record, results = read_json(folder / RECORD, "status"), read_json(folder / RESULTS, "lesson")
-    ran_by_hand_since = record and record.get("left") not in (None, _digest(folder / RESULTS))
+    record, results = read_json(folder / RECORD, "status"), _results_in(folder)
+    ran_by_hand_since = record and record.get("left") not in (None, _file_digest(folder / RESULTS))
     if not record or (results and ran_by_hand_since):
         return Outcome(folder.name, results=results) if results else None
     names = {each.name for each in fields(Outcome)}
     record.setdefault("name", folder.name)
     outcome = Outcome(**{name: value for name, value in record.items() if name in names})
-    outcome.results = {} if outcome.status else results or {}
+    outcome.results = {} if outcome.status else results
     return outcome
 
 
-def _digest(path: Path) -> str:
+def _results_in(folder: Path) -> dict[str, Any]:
+    with contextlib.suppress(ValueError):
+        return read_results(folder / RESULTS)
+    return {}
+
+
+def _file_digest(path: Path) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest()[:8] if path.exists() else ""
 
 
@@ -91,7 +95,7 @@ def claim_folder(job: Job) -> ownership.Claim:
     ran_before = (folder / RECORD).exists() or executed.exists()
     is_ours = {
         RECORD: lambda path: read_json(path, "status"),
-        RESULTS: lambda path: ran_before or read_json(path, "format_version"),
+        RESULTS: lambda _: ran_before or _results_in(folder),
         executed.name: lambda path: path != job.notebook and _was_executed(path),
         executed.with_suffix(".html").name: lambda _: ran_before,
     }
@@ -108,17 +112,32 @@ def _was_executed(path: Path) -> bool:
 
 
 def run_jobs(jobs: list[Job], at_once: int) -> list[Outcome]:
-    """Run them all, whatever fails. The caller has claimed their folders."""
-    numbers = [f"[{number}/{len(jobs)}]" for number in range(1, len(jobs) + 1)]
-    at_once = min(at_once, len(jobs))
-    if at_once <= 1:
-        return [_run(job, number, 1) for job, number in zip(jobs, numbers, strict=True)]
-    # Processes, because starting a kernel changes the environment of the whole process.
-    pool = ProcessPoolExecutor(at_once, multiprocessing.get_context("spawn"))
-    try:
-        return list(pool.map(_run, jobs, numbers, [at_once] * len(jobs)))
-    finally:
-        pool.shutdown(cancel_futures=True)
+    """Run them all, whatever fails. A folder that is in the way is refused before any starts."""
+    for job in jobs:
+        if job is jobs[0] or job.folder.exists():  # The first shows that folders can be made.
+            claim_folder(job)
+    at_once = min(at_once, len(jobs)) or 1
+
+    def run(position: int, job: Job) -> Outcome:
+        if lifeline.closed:
+            return Outcome(job.name, 1)
+        number = f"[{position + 1}/{len(jobs)}]"
+        prefix = "    " if at_once == 1 else f"{number} "
+        print(f"{number} {job.name}", flush=True)
+        try:
+            claim = claim_folder(job)
+        except ParameterError as error:  # The folder is another's now, so nothing is recorded.
+            outcome = Outcome(job.name, 1, error=f"FAILED: {error}")
+        else:
+            outcome = _run(job, prefix, at_once, pipe, lifeline)
+            del claim  # Unlocks it now, though a traceback may keep this frame alive.
+        print(f"{prefix}{outcome.error or f'done in {outcome.seconds:.0f} s'}", flush=True)
+        return outcome
+
+    # The kernels end when `lifeline` closes: on Ctrl-C, or with this process however that dies.
+    read, write = os.pipe()
+    with open(read) as pipe, ThreadPoolExecutor(at_once) as pool, open(write, "w") as lifeline:
+        return list(pool.map(run, range(len(jobs)), jobs))
 
 
 def check_jobs(jobs: list[Job], at_once: int) -> None:
@@ -130,11 +149,11 @@ def check_jobs(jobs: list[Job], at_once: int) -> None:
         )
 
 
-def _run(job: Job, number: str, at_once: int) -> Outcome:
-    prefix = "    " if at_once == 1 else f"{number} "
-    print(f"{number} {job.name}", flush=True)
+def _run(job: Job, prefix: str, at_once: int, pipe: IO[str], lifeline: IO[str]) -> Outcome:
+    if job.only_once and (done := recorded_outcome(job.folder)) and not done.status:
+        return done
     given = {name: value for name, value in job.parameters.items() if name != "output_dir"}
-    outcome = Outcome(job.name, 1, parameters=given, code=code_digest(job.notebook), jobs=at_once)
+    outcome = Outcome(job.name, 1, parameters=given, code=code_digest(job.content), jobs=at_once)
     executed, results = job.folder / job.notebook.name, job.folder / RESULTS
     began = time.perf_counter()
     try:
@@ -142,48 +161,44 @@ def _run(job: Job, number: str, at_once: int) -> Outcome:
         _record(outcome, job.folder)
         if results.exists():  # Kept, but never mistaken for this run's.
             results.replace(job.folder / "results.previous.json")
-        with mock.patch.dict(os.environ, {ownership.HELD_BY_PARENT: str(job.folder.resolve())}):
-            try:
-                outcome.status, outcome.error = _execute(job, executed, prefix)
-            except UnavailableError as reason:
-                outcome.skipped, outcome.error = True, f"Skipped: {reason}"
+        try:
+            execute(job.content, executed, job.parameters, prefix, pipe)
+            outcome.status, outcome.error = 0, ""
+        except papermill.PapermillExecutionError as error:
+            outcome.status = 2 if error.ename == "ParameterError" else 1
+            outcome.skipped = job.may_skip and error.ename == UnavailableError.__name__
+            cell = f"cell [{error.exec_count}] ({error.source.strip().splitlines()[0]})"
+            cause = "Skipped" if outcome.skipped else f"FAILED in {cell}: {error.ename}"
+            outcome.error = f"{cause}: {error.evalue}"
+        except RuntimeError as error:  # The kernel died, or never started.
+            if lifeline.closed:
+                return outcome
+            # By papermill's record: the kernel may have died before it announced the cell's number.
+            code = cells_of(read_notebook(executed), "code")
+            started = sum(bool(cell.metadata.papermill.start_time) for cell in code)
+            outcome.error = f"FAILED in cell [{started}]: {error}. Memory may have run out."
         outcome.seconds = time.perf_counter() - began
-        outcome.left = _digest(results)
+        outcome.left = _file_digest(results)
         write_page(executed)
         _record(outcome, job.folder)
     except OSError as error:
+        fix = "Free some space, or choose another --out."
         outcome.status = 1
-        outcome.error = (
-            f"FAILED: cannot write in {job.folder} ({error}). Free some space, or choose another "
-            "--out."
-        )
-    if not outcome.status:
-        outcome.results = read_json(results, "lesson") or {}
-    print(f"{prefix}{outcome.error or f'done in {outcome.seconds:.0f} s'}", flush=True)
+        outcome.error = f"FAILED: cannot write in {job.folder} ({error}). {fix}"
+    outcome.results = {} if outcome.status else _results_in(job.folder)
     return outcome
-
-
-def _execute(job: Job, executed: Path, prefix: str) -> tuple[int, str]:
-    try:
-        execute(read_notebook(job.notebook), executed, job.parameters, prefix)
-    except papermill.PapermillExecutionError as error:
-        if job.may_skip and error.ename == UnavailableError.__name__:
-            raise UnavailableError(error.evalue) from None
-        first_line = error.source.strip().splitlines()[0]
-        return (
-            2 if error.ename == "ParameterError" else 1,
-            f"FAILED in cell [{error.exec_count}] ({first_line}): {error.ename}: {error.evalue}",
-        )
-    except RuntimeError as error:  # The kernel died, or never started.
-        # By papermill's record: the kernel may have died before it announced the cell's number.
-        code = [cell for cell in read_notebook(executed).cells if cell.cell_type == "code"]
-        started = [cell for cell in code if cell.metadata.get("papermill", {}).get("start_time")]
-        return 1, f"FAILED in cell [{len(started)}]: {error}. Memory may have run out."
-    return 0, ""
 
 
 def _record(outcome: Outcome, folder: Path) -> None:
     record = {name: value for name, value in asdict(outcome).items() if name != "results"}
-    draft = folder / f"{RECORD}.tmp"
-    draft.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
-    draft.replace(folder / RECORD)
+    write_whole(folder / RECORD, json.dumps(record, indent=2) + "\n")
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Replace a file in one move, since another run may be reading or writing it too."""
+    draft = path.with_name(f".{path.name}-{os.getpid()}.tmp")
+    try:
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

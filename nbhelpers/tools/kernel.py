@@ -3,25 +3,30 @@
 import contextlib
 import logging
 import os
-import tempfile
-from collections.abc import Iterator
+import sys
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, Popen
 from typing import Any
-from unittest import mock
 
 import nbformat
 import papermill
-from papermill.engines import NBClientEngine, papermill_engines
+from jupyter_client.kernelspec import KernelSpecManager
+from papermill.clientwrap import PapermillNotebookClient
+from papermill.engines import Engine, papermill_engines
 
-from nbhelpers.runtime.notices import RELAY_VARIABLE
+from nbhelpers.runtime.ownership import NOTICES, RUN_FOLDER
+
+# Kills a kernel and its children when a pipe closes, which it does however the runner dies. It is
+# a process of its own, because a kernel that is busy in compiled code notices nothing.
+GUARD = "import os, sys; sys.stdin.read(); getattr(os, 'killpg', os.kill)(int(sys.argv[1]), 9)"
 
 
-class ProgressEngine(NBClientEngine):
+class ProgressEngine(Engine):
     """Names each section as it is reached, and passes on what the helpers had to say."""
 
     @classmethod
-    def execute_managed_notebook(cls, nb_man: Any, kernel_name: str, **options: Any) -> Any:
-        prefix = options.pop("prefix")
+    def execute_managed_notebook(cls, nb_man: Any, kernel_name: str, **options: Any) -> None:
+        prefix, folder, pipe = options["prefix"], options["folder"], options["pipe"]
 
         def announce(cell: Any, cell_index: int) -> None:
             if cell.cell_type == "markdown" and cell.source.startswith("## "):
@@ -32,50 +37,43 @@ class ProgressEngine(NBClientEngine):
             for line in notices.read().splitlines():
                 print(f"{prefix}      {line}", flush=True)
 
-        with (
-            tempfile.NamedTemporaryFile("r", encoding="utf-8") as notices,
-            mock.patch.dict(os.environ, {RELAY_VARIABLE: notices.name}),
-        ):
-            hooks = {"on_cell_start": announce, "on_cell_executed": relay}
-            return super().execute_managed_notebook(nb_man, kernel_name, **hooks, **options)
+        client = PapermillNotebookClient(nb_man, kernel_name=kernel_name, on_cell_start=announce)
+        client.log = logging.getLogger("papermill")
+        # Shutting down interrupts the kernel, which may log that as an error.
+        client.extra_arguments = ["--IPKernelApp.log_level=CRITICAL"]
+        # A "python3" kernel that the user has registered may belong to another environment.
+        client.create_kernel_manager().kernel_spec_manager = KernelSpecManager(kernel_dirs=[])
+        variables = os.environ | {"PYDEVD_DISABLE_FILE_VALIDATION": "1"}  # Silences a debugger.
+        with contextlib.ExitStack() as cleanup:
+            if pipe:
+                variables[RUN_FOLDER] = str(folder.resolve())
+                cleanup.callback((folder / NOTICES).unlink, missing_ok=True)
+                notices = cleanup.enter_context(open(folder / NOTICES, "w+", encoding="utf-8"))
+                client.on_cell_executed = relay
+            client.start_new_kernel(env=variables)
+            command = [sys.executable, "-I", "-c", GUARD, str(client.km.provisioner.pid)]
+            guard = Popen(command, stdin=pipe or PIPE, stderr=DEVNULL, start_new_session=True)
+            cleanup.enter_context(guard)
+            cleanup.callback(guard.kill)
+            client.execute()
 
 
 papermill_engines.register("nbhelpers", ProgressEngine)
 
 
 def execute(
-    notebook: Any, executed: Path, parameters: dict[str, Any], prefix: str = "    "
+    notebook: Any, executed: Path, values: dict[str, Any], prefix: str = "    ", pipe: Any = None
 ) -> None:
-    """Execute a notebook, saving it to `executed` as it goes. `prefix` begins progress lines."""
+    """Execute a notebook, saving it to `executed` as it goes. `prefix` begins progress lines.
+
+    A runner, which holds the lock of that file's folder, passes a `pipe` whose end ends the kernel.
+    """
     logging.getLogger("papermill").setLevel(logging.CRITICAL)  # Failures are raised, not logged.
-    notebook.metadata.setdefault("papermill", {})  # Marks the file as a run's from the start.
+    marked = {"papermill": {}, **notebook.metadata}  # Marks the file as a run's from the start.
     # Given the object instead of a file, papermill would copy it whole into the result's metadata.
-    nbformat.write(notebook, executed)
+    nbformat.write(nbformat.from_dict({**notebook, "metadata": marked}), executed)
     path = str(executed).replace("{", "{{").replace("}", "}}")  # papermill formats its paths.
-    with _own_kernel(), mock.patch.dict(os.environ, NBHELPERS_NOTEBOOK=executed.stem):
-        papermill.execute_notebook(
-            path,
-            path,
-            parameters,
-            engine_name="nbhelpers",
-            kernel_name="python3",
-            language="python",
-            progress_bar=False,
-            prefix=prefix,
-        )
-
-
-@contextlib.contextmanager
-def _own_kernel() -> Iterator[None]:
-    """A "python3" kernel that the user has registered may belong to another environment."""
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        mock.patch.dict(os.environ, JUPYTER_PATH=folder, PYDEVD_DISABLE_FILE_VALIDATION="1"),
-    ):
-        # Imported here, where that variable silences the notice of an old ipykernel's debugger.
-        from ipykernel.kernelspec import write_kernel_spec
-
-        # Shutting down interrupts the kernel, which may log that as an error.
-        quiet = ["--IPKernelApp.log_level=CRITICAL"]
-        write_kernel_spec(Path(folder, "kernels", "python3"), extra_arguments=quiet)
-        yield
+    ours = {"engine_name": "nbhelpers", "prefix": prefix, "folder": executed.parent, "pipe": pipe}
+    papermill.execute_notebook(
+        path, path, values, kernel_name="python3", language="python", progress_bar=False, **ours
+    )

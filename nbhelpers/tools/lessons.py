@@ -12,15 +12,13 @@ import nbformat
 from nbhelpers._errors import ParameterError, suggestion
 
 PACKAGE = Path(__file__).resolve().parents[1]
-
-
-def lessons_folder() -> Path:
-    installed = PACKAGE / "notebooks"
-    return installed if installed.is_dir() else PACKAGE.parent / "notebooks"
+# A wheel has them inside the package, and a checkout beside it.
+LESSONS = (PACKAGE if (PACKAGE / "notebooks").is_dir() else PACKAGE.parent) / "notebooks"
+TITLE_OF_TAG = {"parameters": "Parameters", "setup": "Set-up", "bookkeeping": "Record this run"}
 
 
 def all_lessons() -> list[Path]:
-    return sorted(lessons_folder().glob("[0-9][0-9]_*.ipynb"))
+    return sorted(LESSONS.glob("[0-9][0-9]_*.ipynb"))
 
 
 def find_notebook(wanted: str) -> Path:
@@ -45,39 +43,50 @@ def read_notebook(path: Path) -> Any:
         raise ParameterError(f"{path} is not a Jupyter notebook. Pass an .ipynb file.") from error
 
 
+def cells_of(notebook: Any, kind: str) -> list[Any]:
+    return [cell for cell in notebook.cells if cell.cell_type == kind]
+
+
 def tagged(notebook: Any, tag: str) -> list[Any]:
     return [cell for cell in notebook.cells if tag in cell.metadata.get("tags", [])]
+
+
+def collapsed_title(cell: Any) -> str | None:
+    """What stands for the source of a cell that Jupyter hides, or None if it is shown."""
+    if not cell.metadata.get("jupyter", {}).get("source_hidden"):
+        return None
+    titles = (TITLE_OF_TAG[tag] for tag in cell.metadata.get("tags", []) if tag in TITLE_OF_TAG)
+    return next(titles, "Details")
 
 
 def embed_diagrams(notebook: Any) -> None:
     """Put the course's diagrams inside the cells, for a notebook that leaves its folder."""
 
     def embedded(link: re.Match[str]) -> str:
-        file = lessons_folder() / link[1]
+        file = LESSONS / link[1]
         if not file.is_file():  # A reader's own picture.
             return link[0]
         return f"](data:image/png;base64,{base64.b64encode(file.read_bytes()).decode()})"
 
-    for cell in notebook.cells:
-        if cell.cell_type == "markdown":
-            cell.source = re.sub(r"\]\((diagrams/\w+\.png)\)", embedded, cell.source)
+    for cell in cells_of(notebook, "markdown"):
+        cell.source = re.sub(r"\]\((diagrams/\w+\.png)\)", embedded, cell.source)
 
 
 def declared_parameters(path: Path) -> list[str]:
-    return list(parameter_defaults(path))
+    return list(parameter_defaults(read_notebook(path), path.name))
 
 
-def parameter_defaults(path: Path) -> dict[str, Any]:
+def parameter_defaults(notebook: Any, file_name: str) -> dict[str, Any]:
     """Each parameter's default, or None if that is no literal.
 
     Read with Python's own parser: papermill's skips any line that holds a second "=".
     """
     defaults: dict[str, Any] = {}
-    for cell in tagged(read_notebook(path), "parameters"):
+    for cell in tagged(notebook, "parameters"):
         try:
             tree = ast.parse(cell.source)
         except SyntaxError as error:
-            raise ParameterError(f"Mend the parameters cell of {path.name}: {error}") from error
+            raise ParameterError(f"Mend the parameters cell of {file_name}: {error}") from error
         for node in ast.walk(tree):
             if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
                 defaults.setdefault(node.id, None)

@@ -1,11 +1,12 @@
 """`nbhelpers preflight`: load a .keras file safely, and check it."""
 
+import contextlib
 import importlib
+import json
 import os
 import runpy
 import sys
 import zipfile
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +19,15 @@ from tpu_check.report import Report
 from tpu_check.targets import find_target
 
 
-def preflight_file(
-    path: Path,
-    tpu: str,
-    imports: Sequence[Path] = (),
-    loss: str | None = None,
-    optimizer: str | None = None,
-    **options: Any,
+def main(as_json: bool, **options: Any) -> int:
+    with contextlib.redirect_stdout(sys.stderr):  # Progress must not end up in the JSON.
+        report = _check(**options)
+    print(json.dumps(report.to_dict(), indent=2) if as_json else report)
+    return 0 if report.ok else 1
+
+
+def _check(
+    path: Path, tpu: str, imports: list[Path], loss: Any, optimizer: Any, **options: Any
 ) -> Report:
     try:
         find_target(tpu, "--tpu")  # Now, and not after Keras has loaded.

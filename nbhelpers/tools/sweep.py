@@ -13,31 +13,37 @@ from nbhelpers._errors import DataError, ParameterError
 from nbhelpers.lesson.course import CPU_ONLY
 from nbhelpers.runtime import environment
 from nbhelpers.runtime.machine import find_chip
-from nbhelpers.tools.compare import compare
-from nbhelpers.tools.jobs import (
-    Job,
-    check_jobs,
-    claim_folder,
-    code_digest,
-    recorded_outcome,
-    run_jobs,
-)
-from nbhelpers.tools.lessons import all_lessons, find_notebook, parameter_defaults
-from nbhelpers.tools.runner import new_job, output_folder
-from nbhelpers.tools.values import check_names, typed
+from nbhelpers.tools import compare
+from nbhelpers.tools.jobs import Job, check_jobs, code_digest, recorded_outcome, run_jobs
+from nbhelpers.tools.lessons import all_lessons, find_notebook, parameter_defaults, read_notebook
+from nbhelpers.tools.runner import checked, output_folder
+from nbhelpers.tools.values import Word, check_names, read_files, typed
 
 
-def sweep(wanted: str, axes: dict[str, list[Any]], out: str, at_once: int) -> int:
+def main(wanted: str, tried: dict[str, list[str]], files: list[str], out: str, at_once: int) -> int:
     """Run the combinations that `out` does not hold yet, and return the exit status."""
+    axes = {name: [value] for name, value in read_files(files).items()}
+    axes |= {name: list(map(Word, texts)) for name, texts in tried.items()}
     notebook = find_notebook(wanted)
-    defaults, top = parameter_defaults(notebook), output_folder(out, None)
+    content = read_notebook(notebook)
+    defaults, top = parameter_defaults(content, notebook.name), output_folder(out, None)
     check_names(axes, list(defaults))
     if "output_dir" in axes:
         raise ParameterError("A sweep gives each run its own output_dir, under --out. Drop it.")
     by_folder: dict[Path, Job] = {}
-    for values in itertools.product(*axes.values()):
-        job = _job(notebook, dict(zip(axes, values, strict=True)), axes, defaults, top)
-        by_folder[job.folder] = job  # 0.01 and 1e-2 are one run.
+    for combination in itertools.product(*axes.values()):
+        given = zip(axes, combination, strict=True)
+        values = {key: typed(key, value, defaults[key]) for key, value in given}
+        varied = [f"{key}={values[key]}" for key in axes if len(axes[key]) > 1]
+        name = " ".join(varied) or notebook.stem
+        output_dir = top / _folder_name(values, notebook.stem, code_digest(content))
+        try:
+            values = checked(values, defaults, output_dir)
+            _check_together(notebook, defaults | values)
+        except ParameterError as error:
+            raise ParameterError(f"Nothing was run, because {name} cannot work. {error}") from error
+        folder = output_dir / notebook.stem  # 0.01 and 1e-2 share it, and so are one run.
+        by_folder[folder] = Job(name, notebook, content, values, folder, only_once=True)
     jobs = list(by_folder.values())
     checkpoint_dirs = Counter((defaults | job.parameters).get("checkpoint_dir") for job in jobs)
     if any(folder and count > 1 for folder, count in checkpoint_dirs.items()):
@@ -45,36 +51,22 @@ def sweep(wanted: str, axes: dict[str, list[Any]], out: str, at_once: int) -> in
     check_jobs(jobs, at_once)
 
     missing = [job for job in jobs if not (done := recorded_outcome(job.folder)) or done.status]
-    claims = [claim_folder(job) for job in missing]
     print(f"{len(jobs)} combinations, of which {len(jobs) - len(missing)} are already done.")
     outcomes = run_jobs(missing, at_once)
-    claims.clear()
     print()
     try:
-        compare(top)
+        compare.main(top)
     except DataError as error:  # A notebook need not write results.
         print(error)
     return int(any(outcome.status for outcome in outcomes))
 
 
-def _job(
-    notebook: Path, given: dict[str, Any], axes: dict[str, Any], defaults: dict[str, Any], top: Path
-) -> Job:
-    values = {name: typed(name, given[name], defaults[name]) for name in given}
-    varied = [f"{name}={values[name]}" for name in axes if len(axes[name]) > 1]
-    name = " ".join(varied) or notebook.stem
-    # By everything that makes the run, so that a wider sweep finds it and an edit does not.
-    identity = json.dumps([values, notebook.stem, code_digest(notebook)], sort_keys=True)
-    readable = re.sub(
-        r"[^\w.=,-]+", "_", ",".join(f"{k}={v}" for k, v in sorted(values.items())), flags=re.A
-    )
-    folder = f"{readable[:100]}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}"
-    try:
-        job = new_job(name, notebook, values, defaults, top / folder)
-        _check_together(notebook, defaults | values)
-    except ParameterError as error:
-        raise ParameterError(f"Nothing was run, because {name} cannot work. {error}") from error
-    return job
+def _folder_name(values: dict[str, Any], notebook: str, code: str) -> str:
+    """By everything that makes the run, so that a wider sweep finds it and an edit does not."""
+    identity = json.dumps([values, notebook, code], sort_keys=True)
+    pairs = ",".join(f"{name}={value}" for name, value in sorted(values.items()))
+    readable = re.sub(r"[^\w.=,-]+", "_", pairs, flags=re.ASCII)
+    return f"{readable[:100]}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}"
 
 
 def _check_together(notebook: Path, values: dict[str, Any]) -> None:

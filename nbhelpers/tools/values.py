@@ -24,6 +24,8 @@ class Word(NamedTuple):
 def typed(name: str, value: Any, default: Any) -> Any:
     """`value` for a parameter with this default. YAML's own guesses (007 is 7) are not used."""
     if isinstance(value, dict):
+        if isinstance(default, dict) and not all(isinstance(key, str) for key in default):
+            raise ParameterError(f"Set {name} in the notebook: its keys would arrive as text.")
         return {key: typed(name, inner, None) for key, inner in value.items()}
     if isinstance(value, list):
         return [typed(name, inner, None) for inner in value]
@@ -35,6 +37,11 @@ def typed(name: str, value: Any, default: Any) -> Any:
     text = value.text
     if text in NOTHING:
         return None
+    if isinstance(default, list | tuple | set | dict):
+        return typed(name, _collection(name, text, isinstance(default, dict)), default)
+    may_be_collection = rule.accepts({}) if rule else default is None
+    if may_be_collection and re.fullmatch(r"\[.*\]|\{.*:.*\}", text):
+        return typed(name, _collection(name, text, text[0] == "{"), default)
     if rule.accepts(text) if rule else isinstance(default, str):  # A folder may be called 2024.
         return text
     truths = SWITCH_WORDS if isinstance(default, bool) else TRUTHS
@@ -50,6 +57,17 @@ def typed(name: str, value: Any, default: Any) -> Any:
     return text
 
 
+def _collection(name: str, text: str, is_mapping: bool) -> Any:
+    unquoted = re.sub(r"([\"']).*?\1", "", text)
+    misread = re.search(r"[(;=]|\d +-?\d", unquoted)  # YAML takes (1, 2) and 64 32 for text.
+    with contextlib.suppress(yaml.YAMLError):
+        node = yaml.compose(text, yaml.BaseLoader)
+        if not misread and isinstance(node, yaml.MappingNode if is_mapping else yaml.SequenceNode):
+            return _plain(node, f"-p {name}")
+    example = "{a: 1, b: 2}" if is_mapping else "[64, 32]"
+    raise ParameterError(f"{name} is {text!r}. Write it as {example}, in quotes after -p.")
+
+
 def check_names(names: Any, known: list[str]) -> None:
     for name in names:
         if name not in known:
@@ -59,24 +77,28 @@ def check_names(names: Any, known: list[str]) -> None:
             )
 
 
-def read_parameter_file(path: Path) -> dict[str, Any]:
-    try:
-        document = yaml.compose(path.expanduser().read_bytes(), yaml.BaseLoader)
-    except OSError as error:
-        raise ParameterError(f"Cannot read {path}: {error.strerror}.") from error
-    except yaml.YAMLError as error:
-        raise ParameterError(
-            f"{path} is not YAML. Save it as UTF-8, with a line such as `epochs: 3` for each "
-            f"parameter, and indent with spaces. The cause: {error}"
-        ) from error
-    if not isinstance(document, yaml.MappingNode):
-        raise ParameterError(
-            f"{path} sets no parameters. Give each a line such as `epochs: 3`, with the space."
-        )
-    return dict(_plain(document, path))
+def read_files(paths: list[str]) -> dict[str, Any]:
+    """The parameters that YAML files set. A later file overrides an earlier one."""
+    values: dict[str, Any] = {}
+    for path in paths:
+        try:
+            document = yaml.compose(Path(path).expanduser().read_bytes(), yaml.BaseLoader)
+        except OSError as error:
+            raise ParameterError(f"Cannot read {path}: {error.strerror}.") from error
+        except yaml.YAMLError as error:
+            raise ParameterError(
+                f"{path} is not YAML. Save it as UTF-8, with a line such as `epochs: 3` for each "
+                f"parameter, and indent with spaces. The cause: {error}"
+            ) from error
+        if not isinstance(document, yaml.MappingNode):
+            raise ParameterError(
+                f"{path} sets no parameters. Give each a line such as `epochs: 3`, with the space."
+            )
+        values |= _plain(document, path)
+    return values
 
 
-def _plain(node: Any, path: Path) -> Any:
+def _plain(node: Any, path: str) -> Any:
     if isinstance(node, yaml.SequenceNode):
         return [_plain(inner, path) for inner in node.value]
     if isinstance(node, yaml.MappingNode):
@@ -86,6 +108,8 @@ def _plain(node: Any, path: Path) -> Any:
                 raise ParameterError(
                     f"Line {key.start_mark.line + 1} of {path} sets {name} again. Keep one."
                 )
+            if ":" in name and not inner.value:  # YAML takes {a:1} for a key without a value.
+                raise ParameterError(f"{path} has {name}. Put a space after the colon.")
             mapping[name] = _plain(inner, path)
         return mapping
     if node.style:  # Quoted, and so text whatever it looks like.

@@ -1,7 +1,10 @@
+import base64
+import io
 import json
 import re
 import sys
 import urllib.parse
+import zipfile
 
 import nbformat
 import papermill
@@ -10,6 +13,7 @@ from conftest import ROOT, cli, run
 
 import nbhelpers
 from nbhelpers.lesson.parameters import RULES
+from nbhelpers.tools import lessons
 from nbhelpers.tools.cli import main
 from nbhelpers.tools.lessons import PACKAGE, all_lessons, declared_parameters, read_notebook, tagged
 
@@ -73,6 +77,70 @@ def exported(tmp_path_factory):
     return folder
 
 
+def helpers_cell(path):
+    return next(cell for cell in read_notebook(path).cells if cell.id == "helpers")
+
+
+def unpack(path, folder):
+    archive = re.search(r'_archive = "(.*)"', helpers_cell(path).source)[1]
+    zipfile.ZipFile(io.BytesIO(base64.b64decode(archive))).extractall(folder)
+    return folder
+
+
+def test_an_early_lesson_is_a_small_upload_with_a_doctor(exported, tmp_path):
+    assert (exported / "02_strategy.ipynb").stat().st_size < 170_000
+    unpack(exported / "02_strategy.ipynb", tmp_path)
+    python = [sys.executable, "-S"]  # Without site-packages, where the whole course is installed.
+    done = run(*python, "-m", "nbhelpers", "doctor", "--json", cwd=tmp_path)
+    assert "problems" in json.loads(done.stdout), done.stderr
+    for words in ("run", "sweep 3 -p seed 1 --out a", "compare a", "export a", "preflight a.keras"):
+        done = run(*python, "-m", "nbhelpers", *words.split(), cwd=tmp_path)
+        assert (done.returncode, "Traceback" in done.stderr) == (1, False)
+        assert f"not the {words.split()[0]} command" in done.stderr
+        assert "`nbhelpers export DIR --all-helpers`" in done.stderr
+    for name in ("preflight", "load_images", "Checkpoints"):
+        done = run(*python, "-c", f"from nbhelpers import {name}", cwd=tmp_path)
+        assert re.search(f"SetupError: .* not {name}.*--all-helpers", done.stderr)
+
+
+def test_each_lesson_can_import_what_it_uses_from_its_archive_alone(exported, tmp_path):
+    for path in exported.iterdir():
+        folder = unpack(path, tmp_path / path.stem)
+        code = lessons.cells_of(read_notebook(path), "code")
+        (folder / "lesson.txt").write_text("\n".join(c.source for c in code if c.id != "helpers"))
+        commands = {file.stem for file in (folder / "nbhelpers" / "tools").iterdir()}
+        assert commands == {"__init__", "cli", "doctor"}
+    done = run(sys.executable, ROOT / "tests" / "tools" / "import_alone.py", *tmp_path.iterdir())
+    assert done.returncode == 0, done.stderr
+    assert sorted(done.stdout.split()) == [lesson.stem for lesson in all_lessons()]
+
+
+def test_an_export_carries_the_files_that_its_modules_read(exported, tmp_path):
+    unpack(exported / "10_preflight.ipynb", tmp_path)
+    for pattern in ("**/*.json", "**/worker.py", "lowering_*.py"):
+        expected = {file.name for file in (ROOT / "tpu_check").glob(pattern)}
+        assert {file.name for file in (tmp_path / "tpu_check").glob(pattern)} == expected != set()
+
+
+def test_an_export_collapses_each_hidden_cell(tmp_path, monkeypatch):
+    path = write_notebook(tmp_path / "01_mine.ipynb", "shown = 1", "saved = 1")
+    parameters, _, last = (lesson := read_notebook(path)).cells
+    parameters.source = "# A comment.\n\nseed = 0  # Any number"
+    last.metadata.tags = ["bookkeeping"]
+    parameters.metadata.jupyter = last.metadata.jupyter = {"source_hidden": True}
+    nbformat.write(lesson, path)
+    monkeypatch.setattr(lessons, "all_lessons", lambda: [path])
+    assert main(["export", str(tmp_path / "out")]) == 0
+
+    helpers, parameters, shown, last = read_notebook(tmp_path / "out" / path.name).cells
+    assert (shown.source, shown.metadata) == ("shown = 1", {})
+    assert last.source == "# @title Record this run\nsaved = 1"
+    assert 'seed = 0  # @param {"type": "integer"}' in parameters.source
+    for cell in (helpers, parameters, last):
+        assert cell.source.startswith("# @title ") and cell.source.count("@title") == 1
+        assert cell.metadata.cellView == "form" and cell.metadata["_kg_hide-input"]
+
+
 def test_the_committed_exports_are_current_and_small(exported):
     committed = ROOT / "notebooks" / "colab"
     assert {path.name for path in committed.iterdir()} == {path.name for path in all_lessons()}
@@ -81,9 +149,9 @@ def test_the_committed_exports_are_current_and_small(exported):
         assert path.stat().st_size < 1_000_000
 
 
-def test_the_archive_is_the_helpers_source(exported, tmp_path):
-    cells = {read_notebook(path).cells[1].source for path in exported.iterdir()}
-    [helpers] = cells
+def test_all_helpers_carries_the_whole_source(tmp_path):
+    assert main(["export", str(tmp_path / "all"), "--all-helpers"]) == 0
+    [helpers] = {helpers_cell(path).source for path in (tmp_path / "all").iterdir()}
     check = "import subprocess; subprocess.run([sys.executable, '-Sm', 'nbhelpers', '--version'])"
     (tmp_path / "cell.py").write_text(f"{helpers}\n{check}")
     done = run(sys.executable, "-S", "cell.py", env={"TMPDIR": tmp_path}, cwd=tmp_path)

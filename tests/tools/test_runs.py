@@ -16,15 +16,18 @@ import nbhelpers
 from nbhelpers import ParameterError
 from nbhelpers.tools import runner
 from nbhelpers.tools.cli import main
+from nbhelpers.tools.kernel import execute
+from nbhelpers.tools.pages import write_page
 
 PARAMETERS = 'output_dir = "outputs"\nlearning_rate = None\nbatch_size = None\nreplicas = 8\n'
 PARAMETERS += (
     'device = "cpu"\ncheckpoint_dir = None\ntag = "a"\nmine = None\nflag = False\nwidth = 1'
 )
+PARAMETERS += '\nsizes = [8]\nshape = (1, 2)\nrates = {"a": 1}\nweights = {0: 1}\nsplits = None'
 # The validation figures favour the high rate, and the test figures the low one.
 WRITES_RESULTS = """
 import json, os, pathlib
-from nbhelpers.runtime.notices import say
+from nbhelpers.runtime.ownership import say
 say(f"Understood {tag}")
 assert not (learning_rate == 0.5 and os.path.exists(f"{output_dir}/../broken"))
 results = dict(format_version=1, lesson="mine", history={"loss": [1, learning_rate or 0]})
@@ -93,6 +96,41 @@ def test_the_command_line_overrides_the_file_and_keeps_text(injected):
 
 
 @pytest.mark.parametrize(
+    ("name", "text", "value"),
+    [
+        ("sizes", "[64, 32]", [64, 32]),
+        ("sizes", "[]", []),
+        ("sizes", "['a (1 2)', -1]", ["a (1 2)", -1]),
+        ("sizes", "None", None),
+        ("shape", "[1e-3,'7', None]", [0.001, "7", None]),
+        ("rates", '{"a":2, b: [true]}', {"a": 2, "b": [True]}),
+        ("mine", "[[1], [2]]", [[1], [2]]),
+        ("splits", "{train: a, test: b}", {"train": "a", "test": "b"}),
+        ("mine", "[ab]*.png", "[ab]*.png"),
+        ("tag", "[64, 32]", "[64, 32]"),
+    ],
+)
+def test_a_list_or_mapping_on_the_command_line(injected, name, text, value):
+    assert injected("width: 1", "-p", name, text)[name] == value
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        *(("sizes", text, "as [64, 32]") for text in ("64", "64,32", "[64,", "{a: 1}", "")),
+        *(("sizes", text, "as [64, 32]") for text in ("[64 32]", "[64; 32]", "[(1, 2), (3, 4)]")),
+        ("shape", "(64, 32)", "as [64, 32]"),
+        ("rates", "{a=1}", "as {a: 1, b: 2}"),
+        ("rates", "[1]", "as {a: 1, b: 2}"),
+        ("rates", "{a:1}", "space after the colon"),
+        ("weights", "{0: 2}", "keys would arrive as text"),
+    ],
+)
+def test_a_faulty_list_or_mapping_is_refused(injected, name, text, message):
+    assert message in injected("width: 1", "-p", name, text)
+
+
+@pytest.mark.parametrize(
     ("content", "message"),
     [
         ("width: 1\nwidth: 2", "Line 2 .* sets width again"),
@@ -122,6 +160,7 @@ def test_papermills_reading_of_a_rate_is_accepted(configure):
         ("-p batch_size 8 12 -p replicas 4 8", "batch_size=12 replicas=8 cannot work.*Use 8 or 16"),
         ("-p width 1 2 -p checkpoint_dir saved", "cannot share a checkpoint_dir"),
         ("-p widht 1 2", "Did you mean 'width'"),
+        ("-p sizes [1,2] 3", "sizes is '3'"),
         ("-p width", "one or more values"),
         ("-p width 1 2 --jobs 0", "1 or more"),
     ],
@@ -217,6 +256,33 @@ def test_a_notebook_may_end_itself_early(tmp_path):
     notebook.cells.append(nbformat.v4.new_code_cell("1 / 0"))
     nbformat.write(notebook, tmp_path / "mine.ipynb")
     assert main(["run", str(tmp_path / "mine.ipynb"), "--out", str(tmp_path / "out")]) == 0
+
+
+def test_a_page_collapses_hidden_source_and_shows_its_output(tmp_path):
+    hidden = {"jupyter": {"source_hidden": True}}
+    cells = [
+        nbformat.v4.new_code_cell("shown_code"),
+        nbformat.v4.new_markdown_cell("hidden prose", metadata=hidden),
+        nbformat.v4.new_code_cell("hidden_code", metadata={"tags": ["bookkeeping"], **hidden}),
+    ]
+    cells[-1].outputs = [nbformat.v4.new_output("stream", text="its output")]
+    nbformat.write(nbformat.v4.new_notebook(cells=cells), tmp_path / "mine.ipynb")
+    write_page(tmp_path / "mine.ipynb")
+    page = (tmp_path / "mine.html").read_text()
+    prose, code = re.findall(r"(?s)<details>(.*?)</details>", page)
+    assert "hidden prose" in prose
+    assert code.startswith("<summary>Record this run</summary>") and "hidden_code" in code
+    assert "shown_code" in page.partition("<details>")[0]
+    assert "its output" in page.rpartition("</details>")[2]
+    assert "max-width: 64rem" in page.partition("</head>")[0]
+
+
+@pytest.mark.later_lesson
+def test_a_notebook_executes_without_a_run_folder(tmp_path):
+    source = "import os; print(os.getenv('NBHELPERS_RUN_FOLDER'))"
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source)])
+    execute(notebook, tmp_path / "mine.ipynb", {})
+    assert nbformat.read(tmp_path / "mine.ipynb", 4).cells[0].outputs[0].text == "None\n"
 
 
 def test_a_read_only_folder_gets_a_message(notebook, tmp_path, capsys, monkeypatch):
