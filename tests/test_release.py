@@ -145,9 +145,10 @@ def test_a_released_name_takes_the_same_calls(version, name):
 
 
 def test_type_checkers_see_every_public_name():
-    imports = ast.walk(ast.parse(inspect.getsource(nbhelpers)))
-    typed = {alias.asname for alias in imports if isinstance(alias, ast.alias) and alias.asname}
-    assert typed == set(nbhelpers.__all__)
+    stub = Path(nbhelpers.__file__).with_suffix(".pyi")
+    aliases = [node for node in ast.walk(ast.parse(stub.read_text())) if type(node) is ast.alias]
+    assert {alias.asname for alias in aliases} == set(nbhelpers.__all__)  # `as` exports a name.
+    assert all(getattr(nbhelpers, name) for name in nbhelpers.__all__)
 
 
 @each_released("commands")
@@ -287,21 +288,8 @@ def update_each_part(model, steps):
             optimizer.apply([weight - 2 for weight in weights], weights)
 
 
-NAMES_DIFFER_BY_BACKEND = pytest.mark.xfail(
-    reason="On TensorFlow a further optimizer is stored under the name of a tracking attribute.",
-    raises=nbhelpers.CheckpointError,
-    strict=True,
-)
-
-
 @pytest.mark.both_backends
-@pytest.mark.parametrize(
-    "written_on",
-    [
-        pytest.param(backend, marks=[] if backend == BACKEND else NAMES_DIFFER_BY_BACKEND)
-        for backend in ("tensorflow", "jax")
-    ],
-)
+@pytest.mark.parametrize("written_on", ["tensorflow", "jax"])
 def test_released_further_optimizers_resume_and_end_as_unbroken(written_on, tmp_path, capsys):
     model, name = with_further_optimizers(), f"further-optimizers-{written_on}"
     assert nbhelpers.Checkpoints(copy_of(name, tmp_path), model).restore() == 4

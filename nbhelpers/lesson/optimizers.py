@@ -5,26 +5,23 @@ from typing import Any
 import keras
 
 
-def optimizers_of(model: Any) -> dict[str, Any]:
-    """Each optimizer that a model or one of its parts holds, by where it is: a GAN has several."""
+def optimizers_in(layers: list[Any]) -> dict[str, Any]:
+    """Each optimizer that these layers hold, by where it is: a GAN has several."""
     found: dict[int, tuple[str, Any]] = {}
-    for number, layer in enumerate(model._flatten_layers()):
-        for attribute, held in sorted(vars(layer).items()):
-            for index, value in enumerate(_members(held)):
+    for number, layer in enumerate(layers):
+        for attribute, held in vars(layer).items():
+            if attribute.startswith("_self_"):  # TensorFlow's copies, which JAX does not make.
+                continue
+            members = list(held.values()) if isinstance(held, dict) else held
+            for index, value in enumerate(members if isinstance(members, list | tuple) else [held]):
                 if isinstance(value, keras.optimizers.Optimizer):
                     found.setdefault(id(value), (f"{attribute}_{number}_{index}", value))
     return dict(found.values())
 
 
-def _members(held: Any) -> list[Any]:
-    if isinstance(held, dict):
-        return list(held.values())
-    return list(held) if isinstance(held, list | tuple) else [held]
-
-
 def update_counts(model: Any) -> list[int]:
     """Each optimizer's counters. `iterations` alone leaves out the steps that only accumulate."""
-    optimizers = optimizers_of(model).values()
+    optimizers = optimizers_in([model, *model.layers]).values()
     counters = [each for o in optimizers for each in (o.iterations, o.variables[0])]
     return [int(keras.ops.convert_to_numpy(counter)) for counter in counters]
 

@@ -16,22 +16,14 @@ from typing import Any
 import tensorflow as tf
 
 from nbhelpers._errors import CheckpointError
-from nbhelpers.runtime import ownership
+from nbhelpers.runtime import environment, ownership
 from nbhelpers.runtime.ownership import say
 
 FORMAT_VERSION = 1
 MANIFEST, DRAFT = "manifest.json", "manifest.json.tmp"
 STATE_FILE = re.compile(r"state(\.index|\.data-\d+-of-\d+|_temp\w*)(\.tempstate\d+)?/?")
-# These say that the reading failed, and nothing about what was being read.
-READ_FAILURES = (
-    OSError,
-    tf.errors.UnavailableError,
-    tf.errors.DeadlineExceededError,
-    tf.errors.AbortedError,
-    tf.errors.PermissionDeniedError,
-    tf.errors.UnauthenticatedError,
-    tf.errors.ResourceExhaustedError,
-)
+# What TensorFlow's reader says of damaged files. Other errors mean only that the reading failed.
+DAMAGE = (tf.errors.UNKNOWN, tf.errors.NOT_FOUND, tf.errors.DATA_LOSS)
 files = tf.io.gfile
 
 
@@ -40,15 +32,15 @@ class CheckpointFolder:
         self.folder, self._keep = folder, keep
         self._seen: set[int] = set()  # The complete checkpoints that this job knows of.
         self._corrupt: set[int] = set()
-        self._claim: ownership.Claim | None = None
+        self.claim: ownership.Claim | None = None  # Set it to None to let another job write.
+        if folder.startswith("gs://"):
+            environment.allow_cloud_credentials()
 
     def newest(self) -> tuple[dict[str, Any], dict[str, Any]] | None:
         """The manifest and arrays of the newest intact checkpoint, or None to start afresh."""
         with self._explained("read"):
             contents = self._contents()
             self._seen = {step for step, names in contents.items() if MANIFEST in names}
-            if not self._seen and any(DRAFT not in names for names in contents.values()):
-                raise self._unreadable(f"has its {MANIFEST}")
             for step in sorted(contents, reverse=True):
                 if step not in self._seen:
                     say(f"Skipping the checkpoint of step {step}: it was not written to the end.")
@@ -57,15 +49,13 @@ class CheckpointFolder:
                 else:
                     say(f"Skipping the checkpoint of step {step}: it is corrupt.")
                     self._corrupt.add(step)
-        if self._seen:
-            raise self._unreadable("can be read")
+        if self._seen or any(DRAFT not in names for names in contents.values()):
+            lack = "can be read" if self._seen else f"has its {MANIFEST}"
+            raise CheckpointError(
+                f"No checkpoint in {self.folder} {lack}. They were left as they are; "
+                "use another folder to start again."
+            )
         return None
-
-    def _unreadable(self, lack: str) -> CheckpointError:
-        return CheckpointError(
-            f"No checkpoint in {self.folder} {lack}. They were left as they are; "
-            "use another folder to start again."
-        )
 
     def _read(self, step: int, names: list[str]) -> tuple[dict[str, Any], dict[str, Any]] | None:
         # Through a local copy, so that a bucket's passing fault is never taken for damage. It also
@@ -77,60 +67,52 @@ class CheckpointFolder:
             try:
                 manifest = json.loads(Path(local, MANIFEST).read_bytes())
                 if manifest["format_version"] > FORMAT_VERSION:
-                    raise CheckpointError(
-                        f"{self.folder} was written by a newer nbhelpers. Upgrade it."
-                    )
+                    raise self.refusal("were written by a newer nbhelpers", "Upgrade it")
                 manifest = manifest | {"step": step, "identity": dict(manifest["identity"])}
                 reader = tf.compat.v1.train.NewCheckpointReader(f"{local}/state")
                 keys = reader.get_variable_to_shape_map()
                 return manifest, {key: reader.get_tensor(key) for key in keys}  # Checks each sum.
-            except (CheckpointError, *READ_FAILURES):
-                raise
-            except (tf.errors.OpError, ValueError, LookupError, TypeError, RuntimeError):
+            except (tf.errors.OpError, ValueError, LookupError, TypeError) as error:
+                if isinstance(error, tf.errors.OpError) and error.error_code not in DAMAGE:
+                    raise
                 return None
 
-    def own(self, restored: bool) -> None:
+    def refusal(self, problem: str, remedy: str) -> CheckpointError:
+        return CheckpointError(
+            f"The checkpoints in {self.folder} {problem}. They were left as they are. "
+            f"{remedy}, or use another folder."
+        )
+
+    def own(self, continues: bool) -> None:
         """Become the folder's only writer, unless it holds checkpoints that this job never saw."""
+        in_use = self.refusal("are in use. Another job is saving there", "Stop that job")
         with self._explained("write to"):
             files.makedirs(self.folder)
-            in_use = CheckpointError(
-                f"Another job is saving checkpoints in {self.folder}. Nothing was changed. Stop "
-                "that job, or use another folder."
-            )
             if "://" not in self.folder:  # A bucket has no locks, and relies on the check below.
-                self._claim = ownership.claim(Path(self.folder), in_use)
+                self.claim = ownership.claim(Path(self.folder), in_use)
             contents = self._contents()
-        if not restored and contents:
-            raise self.already_holds()
+        if contents and not continues:
+            raise CheckpointError(
+                f"{self.folder} already holds checkpoints. Continue from the step that restore() "
+                "returns, or use another folder."
+            )
         if any(MANIFEST in names and step not in self._seen for step, names in contents.items()):
             raise in_use
-
-    def disown(self) -> None:
-        self._claim = None
-
-    def already_holds(self) -> CheckpointError:
-        return CheckpointError(
-            f"{self.folder} already holds checkpoints. Continue from the step that restore() "
-            "returns, or use another folder."
-        )
 
     def write(self, step: int, manifest: dict[str, Any], snapshot: Any) -> None:
         """Write a checkpoint, and only then drop the oldest."""
         path = self._path(step)
-        try:
+        with self._explained(f"save step {step} in"):
             self._remove(step)  # A leftover that newest() skipped.
-            files.makedirs(path)
-            with files.GFile(f"{path}/{DRAFT}", "w") as file:
-                file.write(json.dumps({"format_version": FORMAT_VERSION, "step": step} | manifest))
-            snapshot.write(f"{path}/state")
-            files.rename(f"{path}/{DRAFT}", f"{path}/{MANIFEST}", overwrite=True)
-        except (tf.errors.OpError, OSError) as error:
-            with contextlib.suppress(tf.errors.OpError):
+            try:
+                files.makedirs(path)
+                with files.GFile(f"{path}/{DRAFT}", "w") as file:
+                    file.write(json.dumps(manifest | {"format_version": FORMAT_VERSION}))
+                snapshot.write(f"{path}/state")
+                files.rename(f"{path}/{DRAFT}", f"{path}/{MANIFEST}", overwrite=True)
+            except (tf.errors.OpError, OSError):
                 self._remove(step)
-            raise CheckpointError(
-                f"Could not save step {step} in {self.folder}; earlier checkpoints are intact. "
-                f"Check that it is writable and has free space. The cause: {error}"
-            ) from error
+                raise
         self._seen.add(step)
         self._corrupt.discard(step)
 

@@ -1,5 +1,7 @@
 """What a checkpoint holds of a model. Both backends write the same, so either resumes the other."""
 
+import hashlib
+from collections.abc import Container
 from typing import Any
 
 import keras
@@ -7,26 +9,20 @@ import numpy as np
 import tensorflow as tf
 
 from nbhelpers import backends
-from nbhelpers.lesson.optimizers import optimizers_of
+from nbhelpers._errors import CheckpointError
+from nbhelpers._internals import optimized_variables
 from nbhelpers.training.optimizer import FusedAdam
 
-VALUE = ".ATTRIBUTES/VARIABLE_VALUE"  # The end of each key that tf.train.Checkpoint writes.
 
-
-def variable_groups(model: Any) -> dict[str, list[Any]]:
+def variable_groups(model: Any, others: dict[str, Any]) -> dict[str, list[Any]]:
     """Plain lists: Keras's own object graph, and so its keys, changes between versions."""
     weights = {id(weight) for weight in model.weights}
     return {
         "weights": model.weights,
         "random_state": [each for each in model.variables if id(each) not in weights],
         "optimizer": model.optimizer.variables,
-        **{name: each.variables for name, each in other_optimizers(model).items() if each.built},
+        **{name: each.variables for name, each in others.items()},
     }
-
-
-def other_optimizers(model: Any) -> dict[str, Any]:
-    found = optimizers_of(model)
-    return {name: each for name, each in found.items() if each is not model.optimizer}
 
 
 def snapshot(groups: dict[str, list[Any]], step: int) -> Any:
@@ -40,23 +36,41 @@ def snapshot(groups: dict[str, list[Any]], step: int) -> Any:
     return tf.train.Checkpoint(**lists, step=tf.Variable(step, dtype=tf.int64))
 
 
-def stored_group(stored: dict[str, Any], name: str) -> list[np.ndarray]:
+def without(left_out: dict[int, str], weights: list[Any]) -> list[Any]:
+    return [0 if index in left_out else weight for index, weight in enumerate(weights)]
+
+
+def stored_group(stored: dict[str, Any], name: str, left_out: dict[int, Any]) -> list[Any]:
     count = sum(key.startswith(f"{name}/") for key in stored)
-    return [stored[f"{name}/{index}/{VALUE}"] for index in range(count)]
+    keys = (f"{name}/{index}/.ATTRIBUTES/VARIABLE_VALUE" for index in range(count))
+    return [left_out.get(index, stored[key]) for index, key in enumerate(keys)]
 
 
-def algorithm(optimizer: Any) -> str:
-    return "Adam" if type(optimizer) is FusedAdam else type(optimizer).__name__
+def fingerprints(model: Any, wanted: Container[int]) -> dict[int, str]:
+    chosen = {at: weight for at, weight in enumerate(model.weights) if at in wanted}
+    return {at: hashlib.sha256(each.numpy().tobytes()).hexdigest() for at, each in chosen.items()}
 
 
-def describe_others(model: Any) -> dict[str, Any]:
-    """Each further optimizer's algorithm and weights, which only its first step would reveal."""
+def refuse_split_weights(model: Any) -> None:
+    for weight in model.weights:
+        shards = getattr(weight.value, "global_shards", [])  # Only JAX's arrays have them.
+        on_this_host = [shard.index for shard in shards if shard.data is not None]
+        if any(shard.index not in on_this_host for shard in shards):
+            raise CheckpointError(
+                f"{weight.path} is split over several hosts, and Checkpoints saves from one. "
+                "Save with Orbax on every host, as lesson 18 does."
+            )
+
+
+def positions(model: Any, weights: list[Any]) -> list[int]:
     position = {id(weight): index for index, weight in enumerate(model.weights)}
-    return {
-        name: [algorithm(each), [position[id(weight)] for weight in each._trainable_variables]]
-        for name, each in other_optimizers(model).items()
-        if each.built
-    }
+    return [position[id(weight)] for weight in weights if id(weight) in position]
+
+
+def describe_optimizer(model: Any, optimizer: Any) -> tuple[str, list[int]]:
+    """Its algorithm and the weights that it trains, which only its first step would reveal."""
+    algorithm = "Adam" if type(optimizer) is FusedAdam else type(optimizer).__name__
+    return algorithm, positions(model, optimized_variables(optimizer))
 
 
 def build_optimizer(model: Any, optimizer: Any, weights: list[Any]) -> None:
@@ -65,23 +79,23 @@ def build_optimizer(model: Any, optimizer: Any, weights: list[Any]) -> None:
             optimizer.build(weights)
 
 
-def _rate_owners(model: Any) -> dict[str, Any]:
-    """The optimizers that have a learning rate, from inside Keras's two wrappers too."""
-    owners = {}
-    for name, optimizer in optimizers_of(model).items():
+def learning_rates(optimizers: dict[str, Any], only_constant: bool = False) -> dict[str, float]:
+    """Also from inside Keras's two wrappers. A constant rate is a variable; a schedule is code."""
+    rates = {}
+    for name, optimizer in optimizers.items():
         unscaled = getattr(optimizer, "inner_optimizer", optimizer)
         for index, each in enumerate(getattr(unscaled, "optimizers", [unscaled])):
-            owners[f"{name}_{index}"] = each
-    return owners
+            if isinstance(each.learning_rate, keras.Variable) or not only_constant:
+                rates[f"{name}_{index}"] = float(keras.ops.convert_to_numpy(each.learning_rate))
+    return rates
 
 
-def learning_rates(model: Any) -> dict[str, float]:
-    owners = _rate_owners(model).items()
-    return {name: float(keras.ops.convert_to_numpy(each.learning_rate)) for name, each in owners}
-
-
-def follows_schedule(model: Any) -> dict[str, bool]:
-    return {name: callable(each._learning_rate) for name, each in _rate_owners(model).items()}
+def with_stored_names(optimizers: dict[str, Any], rates: dict[str, float]) -> dict[str, Any]:
+    """Release 0.2.0 named optimizers otherwise on TensorFlow. Its rates list them all, in order."""
+    stored = dict.fromkeys(key.rpartition("_")[0] for key in rates)
+    older = (name for name in stored if name not in optimizers)
+    names = [name if name in stored else next(older, name) for name in optimizers]
+    return dict(zip(names, optimizers.values(), strict=True))
 
 
 def describe_layers(layer: Any) -> list[Any]:
