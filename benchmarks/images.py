@@ -15,7 +15,7 @@ from PIL import Image
 
 import nbhelpers
 
-LAYOUTS = ("class folders", "flat test folder", "listed in a CSV")
+LAYOUTS = ("class folders", "flat test folder", "listed in a CSV", "paths in a CSV")
 
 
 def load(data: str) -> None:
@@ -36,14 +36,17 @@ def load(data: str) -> None:
 def write(root: Path, layout: str, count: int, examples: list[tuple[bytes, int]]) -> None:
     lines = ["id,label"]
     for row, (png, label) in enumerate(itertools.islice(itertools.cycle(examples), count)):
-        folder = root / "train" / str(label)
+        folder, name = root / "train" / str(label), f"{row:07d}.png"
         if layout == "listed in a CSV":
             folder = root / "train"
             lines.append(f"{row:07d},{label}")
+        elif layout == "paths in a CSV":  # Every folder has the same few file names.
+            folder, name = root / "train" / f"c{row // 4}", f"{row % 4}.png"
+            lines.append(f"{folder.name}/{name},{label}")
         elif layout == "flat test folder" and row >= 200:
             folder = root / "test"
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / f"{row:07d}.png").write_bytes(png)
+        (folder / name).write_bytes(png)
     if lines[1:]:
         (root / "train.csv").write_text("\n".join(lines))
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from nbhelpers._errors import DataError
-from nbhelpers.images.items import Item, Source, listing, plain_label
-from nbhelpers.images.vocabulary import USE_SPLITS, split_of, unknown
+from nbhelpers.images.items import Item, Source, absent, listing, plain_label
+from nbhelpers.images.vocabulary import USE_SPLITS, split_of
 
 ROLE_OF_WORD = {"x": "x", "images": "x", "y": "y", "labels": "y"}
 ROUNDING = 0.01  # How far arithmetic may have pushed a pixel out of its range.
@@ -21,7 +21,7 @@ def read_npz(path: Path, splits: dict[str, str]) -> Source:
     with _opened(path) as arrays:
         labels_of = _pairs(arrays.files)
         for key in splits.keys() - labels_of.keys():
-            raise unknown(key, labels_of)
+            raise absent(f"{path.name} has no images called", key, labels_of, "splits")
         split_of_key = splits or {key: split_of(key) or "train" for key in labels_of}
         keys = [key for key in labels_of if key in split_of_key]
         for first, second in itertools.combinations(keys, 2):

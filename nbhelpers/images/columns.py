@@ -14,12 +14,15 @@ LABEL_WORDS = {"label", "labels", "class", "target", "category"}
 SPLIT_WORDS = {"split", "set", "subset", "partition", "usage"}
 FLAG_WORDS = {"is", "in", "for", "use", "used", "flag"}
 FLAGS = {"1": True, "true": True, "0": False, "false": False}
-MISSING_MARKS = {"na", "n/a", "<na>", "nan", "null", "none", "?", "-"}
+MISSING_MARKS = {"na", "n/a", "<na>", "nan", "inf", "null", "none", "?", "-"}
 HOLDOUT = re.compile(r"h[eo]ld.?out", re.IGNORECASE)
 SPREADSHEET_ERROR = re.compile(r"#\S+[!?]|#N/?[A-Z]|##+|#[A-Z]+_[A-Z]+|Err: ?\d+")
 DECIMAL = re.compile(r"-?\d*[.,]\d+")
+NUMBER = re.compile(r"-?[\d,.]+")
+UNROUND = re.compile(r"-?\d+([.,](?!000)\d+|[.,]?\d*[eE][-+]\d+)")  # 1.375 or 1E+03.
 THOUSANDS = re.compile(r"-?[1-9]\d{0,2}([.,]\d{3})+")
 FEW_CLASSES = 20
+UNDECIDED = "In {}, each of the columns {} could {}. Choose with {}_column."
 OTHER_TASKS = "For such a task, copy lesson 14 and change its data cell and its loss."
 
 
@@ -31,20 +34,16 @@ def id_columns(table: Table, finder: Finder, sample: Table | None) -> list[str]:
     if sample and (shared := [name for name in likely if sample.column(name)]):
         return [shared[0], *(name for name in likely if _agree(table, finder, shared[0], name))]
     if not all(_agree(table, finder, likely[0], other) for other in likely[1:]):
-        raise DataError(
-            f"In {table.path.name}, each of the columns {listing(likely)} could name the images. "
-            "Choose with id_column."
-        )
+        raise DataError(UNDECIDED.format(table.path.name, listing(likely), "name the images", "id"))
     return likely or list(table.columns)[:1]  # If no id has an image, the first column is blamed.
 
 
 def _agree(table: Table, finder: Finder, first: str, second: str) -> bool:
-    def name_one_image(ids: tuple[str, str]) -> bool:
-        fewest = min(map(finder.alike, ids), key=len)
-        return all(map(Finder(fewest).alike, ids))
-
-    pairs = set(zip(table.columns[first], table.columns[second], strict=True))
-    return first == second or all(map(name_one_image, pairs))
+    for ids in set(zip(table.columns[first], table.columns[second], strict=True)):
+        fewest = min(map(finder.alike, ids), key=len)  # So that a common id such as 1 costs little.
+        if first != second and not all(map(Finder(fewest).alike, ids)):
+            return False
+    return True
 
 
 def _flagged_split(name: str) -> str | None:
@@ -60,7 +59,7 @@ def _gives_splits(table: Table, name: str) -> bool:
     by_cells = "train" in found and (len(found) > 1 or any(map(HOLDOUT.search, cells)))
     by_name = _flagged_split(name) or HOLDOUT.search(name) or name.lower() in ("split", "partition")
     by_both = found and SPLIT_WORDS.intersection(words(name))
-    return bool(by_cells or by_both or (by_name and 1 < len(cells) < len(table.lines)))
+    return bool(by_cells or by_both or (by_name and any(cells)))
 
 
 def splits_of_rows(table: Table, spare: list[str], usual: str) -> list[str]:
@@ -75,7 +74,7 @@ def splits_of_rows(table: Table, spare: list[str], usual: str) -> list[str]:
         if unknown := [row for row, cell in enumerate(cells) if cell not in known]:
             raise DataError(
                 f"{table.at(unknown[0])}: the column {name!r} seems to give splits, but holds "
-                f"{cells[unknown[0]]!r}. Write train, validation or test, or delete the column."
+                f"{cells[unknown[0]]!r}. Use train, validation or test, or delete the column."
             )
         verdicts.append([known[cell] for cell in cells])
     rows = zip(*verdicts, strict=True)
@@ -84,31 +83,30 @@ def splits_of_rows(table: Table, spare: list[str], usual: str) -> list[str]:
 
 def label_columns(table: Table, rest: list[str], sample: Table | None) -> list[str]:
     """The one column of labels, or the several that are one-hot."""
-    if any(len(marked) != 1 for marked in _marks(table, rest)):  # Else "train" may be a class.
-        rest = [name for name in rest if not _gives_splits(table, name)]
+    flags = {name for name in rest if set(_whole(table.columns[name])) <= {"0", "1"}}
     header = {name.casefold() for name in sample.columns} if sample else set()
     asked = [name for name in rest if name.casefold() in header]
+    named = [name for name in rest if LABEL_WORDS.intersection(words(name))]
+    is_one_hot = flags == set(rest) and all(len(marked) == 1 for marked in _marks(table, rest))
+    if not is_one_hot:  # Among one-hot columns, "train" is a class.
+        rest = [name for name in rest if name in named + asked or not _gives_splits(table, name)]
     # The sample may instead have a column for each of one column's classes.
     spread = [name for name in rest if header.issuperset(map(str.casefold, table.columns[name]))]
-    named = [name for name in rest if LABEL_WORDS.intersection(words(name))]
     for candidates in (asked or spread, rest):
-        cells = {cell for name in candidates for cell in _whole(table.columns[name])}
-        if len(candidates) == 1 or (candidates and cells <= {"0", "1"} and not named):
+        if len(candidates) == 1 or (candidates and flags.issuperset(candidates) and not named):
             return candidates
     if len(named) == 1:
         return named
     if not rest:
-        raise DataError(f"{table.path.name} has no column of labels beside its ids. Add one.")
-    raise DataError(
-        f"In {table.path.name}, each of the columns {listing(named or rest, 20)} could hold the "
-        "labels. Choose with label_column."
-    )
+        raise DataError(f"{table.path.name} has no column of labels. Add one, or set label_column.")
+    choices = listing(named or rest, 20)
+    raise DataError(UNDECIDED.format(table.path.name, choices, "hold the labels", "label"))
 
 
 def _marks(table: Table, names: list[str]) -> list[list[str]]:
-    """For each row, the columns in which it has anything but a 0."""
+    """For each row, the columns in which it has a 1."""
     rows = zip(*(_whole(table.columns[name]) for name in names), strict=True)
-    return [[name for name, cell in zip(names, row, strict=True) if cell != "0"] for row in rows]
+    return [[name for name, cell in zip(names, row, strict=True) if cell == "1"] for row in rows]
 
 
 def _whole(cells: list[str]) -> list[str]:
@@ -133,14 +131,11 @@ def labels_in(table: Table, names: list[str], sample: Table | None, sure: bool) 
     classes = list(dict.fromkeys(filter(None, labels)))
     doubts = {} if sure else _doubts(classes, _are_amounts(table, name, classes, sample))
     for row, label in enumerate(labels):
-        if SPREADSHEET_ERROR.fullmatch(label):
+        is_a_fraction = DECIMAL.fullmatch(label) and not THOUSANDS.fullmatch(label)
+        if is_a_fraction or SPREADSHEET_ERROR.fullmatch(label):
             raise DataError(
-                f"{table.at(row)}: the error {label} could be a missing label. Mend it."
-            )
-        if DECIMAL.fullmatch(label) and not THOUSANDS.fullmatch(label):
-            raise DataError(
-                f"{table.at(row)}: {label} in the column {name!r} is not a class. Use whole "
-                "numbers or names, or choose another column with label_column."
+                f"{table.at(row)}: {label} in the column {name!r} is not a class, and could be a "
+                "missing label or an amount. Mend it, or choose another column with label_column."
             )
         if label in doubts:
             raise DataError(
@@ -154,12 +149,15 @@ def _doubts(classes: list[str], are_amounts: bool) -> dict[str, str]:
     """What each label could be, other than a class."""
     first_spelling = {_loosely(label): label for label in reversed(classes)}
     lists, doubts = _lists_among(classes), {}
+    odd = [label for label in classes if not NUMBER.fullmatch(label)]
     for label in classes:
         if (first := first_spelling[_loosely(label)]) != label:
             doubts[label] = f"the class {first!r} spelt another way."
         elif label.casefold() in MISSING_MARKS:
             doubts[label] = "a missing label."
-        elif are_amounts or (DECIMAL.fullmatch(label) and not label.endswith("000")):
+        elif odd == [label] and len(classes) > 2 and re.search(r"\d", label):
+            doubts[label] = "a mistyped number, since all the other labels are numbers."
+        elif are_amounts or UNROUND.fullmatch(label):
             doubts[label] = f"an amount, and the task a regression. {OTHER_TASKS}"
         elif label in lists:
             doubts[label] = f"several labels, where an image needs exactly one. {OTHER_TASKS}"
@@ -168,11 +166,10 @@ def _doubts(classes: list[str], are_amounts: bool) -> dict[str, str]:
 
 def _are_amounts(table: Table, name: str, classes: list[str], sample: Table | None) -> bool:
     """Many numbered classes run from 0 or 1 without a gap, and a sample holds one of them."""
-    if len(classes) < 3 or not all(re.fullmatch(r"-?[\d,.]+", label) for label in classes):
+    a_column_each = sample and len(sample.columns) > len(classes)
+    if len(classes) < 3 or a_column_each or not all(map(NUMBER.fullmatch, classes)):
         return False
     answers = sample.columns[sample.column(name) or list(sample.columns)[-1]] if sample else []
-    if sample and len(sample.columns) > len(classes):  # It has a column for each class.
-        return False
     strangers = set(answers) - {"", *classes, *table.columns[name]}
     counting = {str(number) for number in range(len(classes) + 1)}
     is_a_count = counting.issuperset(map(_loosely, classes)) and not strangers

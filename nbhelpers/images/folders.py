@@ -8,9 +8,9 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from nbhelpers._errors import DataError, suggestion
-from nbhelpers.images.items import Item, Source, listing
+from nbhelpers.images.items import Item, Source, absent, listing
 from nbhelpers.images.tree import Parts, Tree, folder_text, text
-from nbhelpers.images.vocabulary import is_only_a_split, refuse_rivals, split_of, unknown, words
+from nbhelpers.images.vocabulary import is_only_a_split, refuse_rivals, split_of, words
 
 IMAGE_WORDS = {"images", "image", "imgs", "img", "jpegimages", "inputs"}
 MASK_WORDS = {"masks", "labels", "annotations", "segmentations", "trimaps", "gt"}
@@ -74,7 +74,8 @@ def named_places(tree: Tree, splits: dict[str, str]) -> dict[Parts, Place]:
         relative = os.path.relpath(pattern, tree.root) if os.path.isabs(pattern) else pattern
         wanted = PurePosixPath(text(relative)).parts
         if not (found := [folder for folder in tree.subfolders if _matches(folder, wanted)]):
-            raise unknown(pattern, [text(*folder) for folder in tree.subfolders if folder])
+            known = [text(*folder) for folder in tree.subfolders if folder]
+            raise absent(f"{tree.root} has no folder", pattern, known, "splits")
         for folder in found:
             class_comes_first = wanted[-2:-1] == ("*",) and not tree.subfolders[folder]
             places[folder] = Place(split, text(folder[-2]) if class_comes_first else None)

@@ -1,17 +1,29 @@
 """What every reader of images returns."""
 
 import unicodedata
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbhelpers._errors import DataError
+from nbhelpers._errors import DataError, suggestion
 
 Content = Path | bytes | np.ndarray
 PREDICTION_COLUMNS = ["id", "label", "probability"]
+
+
+class Options(NamedTuple):
+    """The arguments of `load_images` that say how to read the data."""
+
+    splits: dict[str, str]
+    image_feature: str
+    label_feature: str
+    id_feature: str | None
+    labels: Any
+    id_column: str | None
+    label_column: str | None
 
 
 class Item(NamedTuple):
@@ -42,6 +54,11 @@ def plain_label(value: Any) -> str | int:
     if not float(value).is_integer():
         raise DataError(f"The label {value} is not a class. Use whole numbers or names.")
     return int(value)
+
+
+def absent(what: str, name: str, known: Collection[str], argument: str) -> DataError:
+    hint = suggestion(name, known)
+    return DataError(f"{what} {name!r}.{hint} Set {argument} to one of: {listing(known, 20)}.")
 
 
 def listing(names: Iterable[Any], most: int = 5) -> str:

@@ -4,12 +4,11 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from nbhelpers._errors import DataError
 from nbhelpers.images import columns
 from nbhelpers.images.folders import named_places, place_of
-from nbhelpers.images.items import PREDICTION_COLUMNS, Item, Source, listing
+from nbhelpers.images.items import PREDICTION_COLUMNS, Item, Options, Source, listing
 from nbhelpers.images.tables import TABLE_FILE, Finder, Table, find_each, read_table
 from nbhelpers.images.tree import Parts, Tree, folder_text, text
 from nbhelpers.images.vocabulary import split_of, words
@@ -22,12 +21,6 @@ SEARCH_ORDER = {
 }
 SAMPLE_FILE = re.compile(r"(?=.*submission).*(sample|example|format)", re.IGNORECASE)
 OUTPUT_FILE = re.compile(r"submission|predict|preds|out_of_fold", re.IGNORECASE)
-
-
-class TableOptions(NamedTuple):
-    labels: str | None
-    id_column: str | None
-    label_column: str | None
 
 
 def tables_in(tree: Tree) -> list[Parts]:
@@ -46,9 +39,9 @@ def find_sample(tree: Tree) -> Path | None:
 class Competition:
     """A folder's images and tables, which are read into one item for each image."""
 
-    def __init__(self, tree: Tree, splits: dict[str, str], options: TableOptions) -> None:
+    def __init__(self, tree: Tree, options: Options) -> None:
         self._tree, self._options = tree, options
-        places = named_places(tree, splits)
+        places = named_places(tree, options.splits)
         self._files = {text(*file): file for file in tree.images}
         self._names: dict[str | None, list[str]] = {None: [], **{s: [] for s in SEARCH_ORDER}}
         for name, file in self._files.items():
@@ -115,12 +108,12 @@ class Competition:
         self, table: Table, split: str, sample: Table | None, known: list[str] | None = None
     ) -> list[str]:
         """Enter a table's rows, and return its label columns. `known` are the training table's."""
-        _, id_column, label_column = self._options
-        if id_column:
+        if id_column := self._options.id_column:
             ids = [table.named_column(id_column, "id_column")]
         else:
             ids = columns.id_columns(table, self._any_image, sample)
         rest = [name for name in table.columns if name not in ids]
+        label_column = self._options.label_column
         if known:
             names = [name for name in map(table.column, known) if name]
         elif label_column:

@@ -18,15 +18,12 @@ from nbhelpers._errors import DataError
 from nbhelpers.data.datasets import Data
 from nbhelpers.images import submission
 from nbhelpers.images.files import Decoder, side_lengths
-from nbhelpers.images.items import PREDICTION_COLUMNS, Source, listing
-from nbhelpers.images.labelled import TableOptions
+from nbhelpers.images.items import PREDICTION_COLUMNS, Options, Source, listing
 from nbhelpers.images.records import Shards, write_shards
 from nbhelpers.images.sources import SHARD_NAME, read_source
 from nbhelpers.images.spool import Spool
-from nbhelpers.images.tfrecords import Features
 from nbhelpers.images.vocabulary import parse_splits
-from nbhelpers.runtime import ownership
-from nbhelpers.runtime.ownership import say
+from nbhelpers.runtime.ownership import claim, say
 
 HELD_OUT_SINGLY = (
     "Single images were held out, at random. If several show one patient or scene, validation "
@@ -60,7 +57,7 @@ class ImageSet:
 
     @property
     def train_examples(self) -> int:
-        return len(self.splits["train"].names)
+        return self.splits["train"].count()
 
     def __repr__(self) -> str:
         counts = ", ".join(f"{len(split.names):,} {name}" for name, split in self.splits.items())
@@ -108,14 +105,14 @@ def load_images(
     require("image_size", image_size, optional(IMAGE_SIZE))
     require("seed", seed, SEED)
     label, folder = data.label if isinstance(data, Data) else os.fspath(data), Path(folder)
-    features = Features(image_feature, label_feature, id_feature or None)
-    table = TableOptions(os.fspath(labels) if labels else None, id_column, label_column)
-    source = read_source(data, folder, features, table, parse_splits(splits) if splits else {})
+    places = parse_splits(splits) if splits else {}
+    how = Options(places, image_feature, label_feature, id_feature, labels, id_column, label_column)
+    source = read_source(data, folder, how)
     size, wanted = image_size or _usual_size(source), None
     try:
         folder.mkdir(parents=True, exist_ok=True)
         in_use = DataError(f"Another job is using the shards in {folder}. Choose another folder.")
-        claim = ownership.claim(folder, in_use)
+        owned = claim(folder, in_use)
         with tempfile.TemporaryFile(dir=folder) as file:
             spool = Spool(file, source.items(), size, decoder := Decoder())
             if (bits := decoder.bits_in_use()) < 16:
@@ -139,17 +136,17 @@ def load_images(
             training = spool.rows["train"]
             spool.rows["train"] = [training[at] for at in random.permutation(len(training))]
             spool.whole_digest.update(f"{seed} {held_out}".encode())
-            staged = _stage(spool, classes, folder, (size, size, 3))
+            staged = _stage(spool, classes, folder)
     except (OSError, tf.errors.OpError) as error:
         raise DataError(
             f"Cannot stage the images in {folder}. Check that it is writable, and has room for "
             f"twice the resized images. The cause: {error}"
         ) from error
-    _report(spool, names, staged["train"].labels, held_out)
+    _report(spool, staged, names, held_out)
     for note in filter(None, [*source.notes, wanted]):
         say(str(note))
     fingerprint = f"{spool.training_digest.hexdigest()[:16]}+{len(training)}"
-    return ImageSet(label, names, staged, skipped, fingerprint, wanted, bits, claim)
+    return ImageSet(label, names, staged, skipped, fingerprint, wanted, bits, owned)
 
 
 def _usual_size(source: Source) -> int:
@@ -157,10 +154,8 @@ def _usual_size(source: Source) -> int:
     return int(np.clip(statistics.median_low([min(size) for size in sizes if size] or [0]), 16, 96))
 
 
-def _stage(
-    spool: Spool, classes: list[Any], folder: Path, shape: tuple[int, ...]
-) -> dict[str, Split]:
-    digest = spool.whole_digest.hexdigest()[:16]
+def _stage(spool: Spool, classes: list[Any], folder: Path) -> dict[str, Split]:
+    digest, shape = spool.whole_digest.hexdigest()[:16], spool.shape
     for name in os.listdir(folder):
         if (shard := SHARD_NAME.fullmatch(name)) and shard[2] != digest:
             (folder / name).unlink()
@@ -186,14 +181,13 @@ def _report_skipped(source: Source, spool: Spool) -> dict[str, str]:
     return skipped
 
 
-def _report(spool: Spool, classes: list[str], training: np.ndarray, held_out: bool) -> None:
-    for name, rows in spool.rows.items():
-        origins = listing(sorted({row.origin for row in rows}), 3)
+def _report(spool: Spool, staged: dict[str, Split], classes: list[str], held_out: bool) -> None:
+    for name, split in staged.items():
+        origins = listing(sorted({row.origin for row in spool.rows[name]}), 3)
         if held_out and name == "validation":
             origins = "a fifth of each training class"
-        if rows:
-            kind = "images" if spool.has_labels(name) else "unlabelled images"
-            say(f"{name}: {len(rows):,} {kind} from {origins}")
-    counts = np.bincount(training, minlength=len(classes))
+        kind = "images" if split.labelled else "unlabelled images"
+        say(f"{name}: {split.count():,} {kind} from {origins}")
+    counts = np.bincount(staged["train"].labels, minlength=len(classes))
     sizes = (f"{name} ({count:,})" for name, count in zip(classes, counts, strict=True))
     say(f"{len(classes)} classes: {listing(sizes, 12)}")

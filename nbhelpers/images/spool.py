@@ -17,7 +17,7 @@ class Spool:
     """Sources are often sorted by class. Spooling lets us shuffle all of one, on disk."""
 
     def __init__(self, file: IO[bytes], items: Iterable[Item], size: int, decoder: Decoder) -> None:
-        self._file, self._image_bytes = file, size * size * 3
+        self._file, self.shape = file, (size, size, 3)
         self.rows: dict[str, list[Item]] = {"train": [], "validation": [], "test": []}
         self.skipped: dict[str, str] = {}
         self.training_digest, self.whole_digest = hashlib.sha256(), hashlib.sha256()
@@ -44,7 +44,7 @@ class Spool:
 
     def pixels(self, row: Item) -> np.ndarray:
         self._file.seek(row.position)
-        return np.frombuffer(self._file.read(self._image_bytes), np.uint8)
+        return np.frombuffer(self._file.read(int(np.prod(self.shape))), np.uint8)
 
     def classes(self, source: str) -> list[Any]:
         """The training classes, after giving each one spelling in all the splits."""
@@ -61,7 +61,8 @@ class Spool:
             )
         for row in (*self.rows["validation"], *self.rows["test"]):
             if row.label is not None and row.label not in spelling:
-                alike = [each for each in classes if _folded(each) == _folded(row.label)]
+                folded = str(row.label).strip().casefold()
+                alike = [each for each in classes if str(each).strip().casefold() == folded]
                 if len(alike) != 1:
                     raise DataError(
                         f"{row.name} is of class {row.label!r}, which has no training images."
@@ -88,7 +89,3 @@ class Spool:
             raise DataError("There are too few images to hold any out. A class needs at least 3.")
         self.rows["validation"] = [row for row in training if row.position in held]
         self.rows["train"] = [row for row in training if row.position not in held]
-
-
-def _folded(label: Any) -> str:
-    return str(label).strip().casefold()

@@ -40,7 +40,7 @@ class Submission:
         require("submission", submission, one_of("auto", "labels", "probabilities"))
         if not (kind := self.usual if submission == "auto" else submission):
             raise ParameterError(f'Set submission to "labels" or "probabilities". {self}')
-        if kind == "probabilities" and len(self.class_of_column) == 1 and self.class_names[2:]:
+        if kind == "probabilities" and len(self.class_of_column) == 1 and len(self.class_names) > 2:
             raise ParameterError('One column cannot hold all the classes. Set submission="labels".')
         return kind
 
@@ -93,7 +93,7 @@ def _a_column_each(answers: list[str], classes: list[str]) -> dict[str, int]:
     unasked = [name for number, name in enumerate(classes) if number not in asked]
     if untrained or unasked:
         raise DataError(
-            "The sample submission needs one for the class, or one for each, among its columns. "
+            "The sample has the wrong columns: it needs one for the class, or one for each. "
             f"Columns with no training images: {listing(untrained, 30) or 'none'}. Classes with no "
             f"column: {listing(unasked, 30) or 'none'}. Add the images, or mend the names."
         )

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nbhelpers._errors import DataError, suggestion
-from nbhelpers.images.items import listing
+from nbhelpers.images.items import absent, listing
 from nbhelpers.images.tree import text
 
 TABLE_FILE = re.compile(r"\.[ct]sv$", re.IGNORECASE)
@@ -28,10 +28,7 @@ class Table(NamedTuple):
 
     def named_column(self, wanted: str, argument: str) -> str:
         if (name := self.column(wanted)) is None:
-            raise DataError(
-                f"{self.path.name} has no column {wanted!r}.{suggestion(wanted, self.columns)} "
-                f"Set {argument} to one of: {listing(self.columns, 20)}."
-            )
+            raise absent(f"{self.path.name} has no column", wanted, self.columns, argument)
         return name
 
     def at(self, row: int) -> str:
@@ -123,11 +120,8 @@ def _refuse_swallowed_rows(path: Path, rows: dict[int, dict[int, str]], images: 
     for line, cells in rows.items():
         long_cells = (cell for cell in cells.values() if "\n" in cell)
         pieces = (piece.strip(' "') for cell in long_cells for piece in re.split("[\n\t;,|]", cell))
-        if lost := [piece for piece in pieces if piece not in every_cell and images.alike(piece)]:
-            raise DataError(
-                f"Line {line} of {path.name} opens a quote that runs on over the rows of "
-                f"{listing(lost)}. Close the quote, or delete it."
-            )
+        if any(piece not in every_cell and images.alike(piece) for piece in pieces):
+            raise DataError(f"Line {line} of {path.name}: close its quote, which hides later rows.")
 
 
 def find_each(table: Table, column: str, finders: list[Finder], rows: Iterable[int]) -> list[str]:

@@ -8,25 +8,19 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
-from nbhelpers._errors import DataError, suggestion
+from nbhelpers._errors import DataError
 from nbhelpers.images.files import side_lengths
-from nbhelpers.images.items import Item, Source, listing, plain_label
+from nbhelpers.images.items import Item, Options, Source, absent, listing, plain_label
 from nbhelpers.images.tree import RECORD_FILE, is_clutter
-from nbhelpers.images.vocabulary import USE_SPLITS, refuse_rivals, split_of, splits_in, unknown
+from nbhelpers.images.vocabulary import USE_SPLITS, refuse_rivals, split_of, splits_in
 
 FRAME_BYTES = 16  # Around each record: its length, and two checksums.
 ID_FEATURES = ("id", "image_id", "image_name")
-
-
-class Features(NamedTuple):
-    image: str
-    label: str
-    id: str | None
 
 
 def bucket_files(data: str) -> list[str]:
@@ -34,7 +28,7 @@ def bucket_files(data: str) -> list[str]:
     try:
         if not tf.io.gfile.isdir(data):
             return list(tf.io.gfile.glob(data))
-        walked = tf.io.gfile.walk(data, onerror=_reraise)
+        walked = tf.io.gfile.walk(data)
         found = [f"{top.rstrip('/')}/{name}" for top, _, names in walked for name in names]
     except tf.errors.OpError as error:
         raise DataError(
@@ -45,29 +39,25 @@ def bucket_files(data: str) -> list[str]:
     return [file for file in found if RECORD_FILE.search(os.path.basename(file))] or found
 
 
-def _reraise(error: Exception) -> None:
-    raise error
-
-
-def read_records(data: str, files: list[str], features: Features, splits: dict[str, str]) -> Source:
+def read_records(data: str, files: list[str], options: Options) -> Source:
     if not files:
         raise DataError(f"No file matches {data!r}. Check the path.")
     common = os.path.dirname(os.path.commonprefix(files))  # noqa: RUF071 (commonpath breaks gs://)
     paths = {file.removeprefix(common).lstrip("/\\"): file for file in sorted(files)}
     names = [name for name, file in paths.items() if next(_records(file), None) is not None]
     skipped = dict.fromkeys(sorted(paths.keys() - names), "it is empty")
-    if splits:
-        split_of_file = _named_splits({name: paths[name] for name in names}, splits)
+    if options.splits:
+        split_of_file = _named_splits({name: paths[name] for name in names}, options.splits)
         skipped |= {name: "splits leaves it out" for name in names if name not in split_of_file}
     else:
         split_of_file = _found_splits(names, os.path.basename(common))
         refuse_rivals(os.path.basename(os.path.dirname(name)) for name in names)
-        _refuse_copies([paths[n] for n in names if split_of_file[n] == "train"], features)
+        _refuse_copies([paths[n] for n in names if split_of_file[n] == "train"], options)
 
     def items() -> Iterator[Item]:
         for name, split in split_of_file.items():
             for row, stored in enumerate(_records(paths[name])):
-                yield _item(stored, name, row, split, features)
+                yield _item(stored, name, row, split, options)
 
     return Source(items, skipped=skipped)
 
@@ -85,7 +75,7 @@ def _named_splits(paths: dict[str, str], splits: dict[str, str]) -> dict[str, st
             or ("/" in ending and fnmatch.fnmatchcase(f"/{path}", f"*/{ending}"))
         ]
         if not matches:
-            raise unknown(place, paths)
+            raise absent("No record file matches", place, paths, "splits")
         if "." not in splits and (twice := [n for n in matches if found.get(n, split) != split]):
             raise DataError(f"splits puts {listing(twice)} in two splits. Narrow the patterns.")
         found |= dict.fromkeys(matches, split)
@@ -117,13 +107,13 @@ def _found_splits(names: list[str], top_folder: str) -> dict[str, str]:
     return {name: split or "train" for name, split in found.items()}
 
 
-def _refuse_copies(training: list[str], features: Features) -> None:
+def _refuse_copies(training: list[str], options: Options) -> None:
     """Competitions offer the same records at several image sizes, in a folder each."""
     first_files = {os.path.dirname(file): file for file in reversed(training)}
     alike: dict[Any, dict[str, Item]] = {}
     for folder, file in sorted(first_files.items()):
         records = itertools.islice(_records(file), 50)
-        items = [_item(stored, file, 0, "train", features) for stored in records]
+        items = [_item(stored, file, 0, "train", options) for stored in records]
         alike.setdefault(re.sub(r"\d+x\d+", "", folder), {})[folder] = items[0]
         if len(set(labels := tuple((item.label, item.id) for item in items))) > 1:
             alike.setdefault(labels, {})[folder] = items[0]
@@ -153,26 +143,23 @@ def _records(file: str) -> Iterator[Any]:
         raise DataError(f"{file} is damaged: it ends in the middle of a record. Copy it again.")
 
 
-def _item(stored: Any, file: str, row: int, split: str, features: Features) -> Item:
-    image = _feature(stored, features.image, "image_feature", file)
+def _item(stored: Any, file: str, row: int, split: str, options: Options) -> Item:
+    image = _feature(stored, options.image_feature, "image_feature", file)
     if not isinstance(image, bytes):
-        raise DataError(f"{features.image!r} in {file} must be an encoded image's bytes.")
+        raise DataError(f"{options.image_feature!r} in {file} must be an encoded image's bytes.")
     label = image_id = None
-    if split != "test" or features.label in stored:
-        label = plain_label(_feature(stored, features.label, "label_feature", file))
-    id_feature = features.id or next((name for name in ID_FEATURES if name in stored), None)
+    if split != "test" or options.label_feature in stored:
+        label = plain_label(_feature(stored, options.label_feature, "label_feature", file))
+    id_feature = options.id_feature or next((name for name in ID_FEATURES if name in stored), None)
     if id_feature and (split == "test" or id_feature in stored):
         image_id = str(plain_label(_feature(stored, id_feature, "id_feature", file)))
-    name = image_id if image_id and features.id else f"{file}#{row}"
+    name = image_id if image_id and options.id_feature else f"{file}#{row}"
     return Item(name, split, label, image, file, image_id)
 
 
 def _feature(stored: Any, key: str, parameter: str, file: str) -> Any:
     if key not in stored:
-        raise DataError(
-            f"{file} has no feature {key!r}.{suggestion(key, stored)} "
-            f"Set {parameter} to one of: {', '.join(sorted(stored))}."
-        )
+        raise absent(f"{file} has no feature", key, sorted(stored), parameter)
     values = getattr(stored[key], stored[key].WhichOneof("kind") or "bytes_list").value
     if len(values) != 1:
         raise DataError(f"{key!r} in {file} has {len(values)} values; {parameter} needs just one.")

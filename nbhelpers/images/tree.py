@@ -64,7 +64,7 @@ def looks_like_image(name: str) -> bool:
 
 def text(*parts: str) -> str:
     """One spelling for each accent (macOS decomposes them), and nothing that cannot be printed."""
-    printable = os.fsencode("/".join(parts)).decode(errors="backslashreplace")
+    printable = "/".join(parts).encode(errors="surrogateescape").decode(errors="backslashreplace")
     return unicodedata.normalize("NFC", printable)
 
 

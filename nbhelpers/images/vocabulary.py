@@ -1,11 +1,10 @@
 """The words that name a split, wherever they stand: on a folder, a file, an array or a table."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from nbhelpers._errors import DataError, ParameterError, suggestion
-from nbhelpers.images.items import listing
+from nbhelpers._errors import DataError, ParameterError
 
 SPLITS = ("train", "validation", "test")
 SPLIT_OF_WORD = {
@@ -50,11 +49,6 @@ def refuse_rivals(folders: Iterable[str]) -> None:
             raise DataError(f"{rival} and {name} name one split, yet may differ. {USE_SPLITS}")
 
 
-def unknown(place: str, known: Collection[str]) -> DataError:
-    hint = suggestion(place, known)
-    return DataError(f"splits names {place!r}, which matches none of {listing(known)}.{hint}")
-
-
 def parse_splits(splits: Any) -> dict[str, str]:
     """The `splits` argument, a mapping or "train=a, test=b", as the split of each place."""
     if isinstance(splits, Mapping):
@@ -65,10 +59,7 @@ def parse_splits(splits: Any) -> dict[str, str]:
     split_of_place: dict[str, str] = {}
     for name, place in ((name.strip().lower(), place.strip()) for name, place in pairs):
         if name not in SPLIT_OF_WORD or not place or place in split_of_place:
-            raise ParameterError(
-                f"splits must give train, and perhaps validation and test, each its own place, "
-                f'as in "train=photos/2023, test=photos/2024". It is {splits!r}.'
-            )
+            raise ParameterError(f"Each split needs its own place, unlike {splits!r}. {USE_SPLITS}")
         split_of_place[place] = SPLIT_OF_WORD[name]
     if "train" not in split_of_place.values():
         raise ParameterError(f"splits must say where train is. It is {splits!r}.")
