@@ -85,6 +85,7 @@ def _check_together(notebook: Path, values: dict[str, Any]) -> None:
         raise ParameterError(f"data names {data}, which does not exist.")
     if values.get("model") and notebook in all_lessons():
         with environment.without_import_banner():
-            from nbhelpers.training.models import MODELS, backbones
+            from nbhelpers.images.backbones import backbones
+            from nbhelpers.training.models import MODELS
 
         require("model", values["model"], one_of(*(backbones() if "data" in values else MODELS)))
