@@ -79,3 +79,34 @@ def test_killed_at_random_moments_it_ends_with_the_same_weights(tmp_path, kills,
         job.wait()
     weights = [list(np.load(folder / "final.npz").values()) for folder in (killed, whole)]
     assert largest_difference(*weights) < 1e-5
+
+
+def job_on_two_hosts():
+    import keras
+
+    keras.distribution.initialize()
+    import nbhelpers
+
+    for axis in ("hosts", "chips"):
+        mesh = keras.distribution.DeviceMesh((2, 2), ("hosts", "chips"))
+        layouts = keras.distribution.LayoutMap(mesh)
+        layouts[".*kernel"] = (None, axis)
+        with keras.distribution.ModelParallel(layout_map=layouts, batch_dim_name="hosts").scope():
+            keras.utils.set_random_seed(0)
+            model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(4)])
+            model.compile("adam", "mse")
+            try:
+                checkpoints = nbhelpers.Checkpoints(axis, model)
+            except nbhelpers.CheckpointError as error:
+                print(f"Over {axis}: {error}")
+            else:
+                checkpoints.save(1)
+
+
+@pytest.mark.later_lesson
+def test_weights_split_over_hosts_are_refused_but_not_those_split_within_each(tmp_path):
+    job = nbhelpers.start_processes(job_on_two_hosts, tmp_path, 2, backend="jax", cpu_devices=2)
+    job.wait()
+    [refusal] = [line for line in job.output().splitlines() if line.startswith("Over")]
+    assert refusal.startswith("Over hosts") and "lesson 18" in refusal
+    assert [path.parts[-3] for path in tmp_path.glob("*/*/manifest.json")] == ["chips"]
