@@ -53,18 +53,6 @@ def check_batch_divides(batch_size: int, replicas: int) -> None:
         )
 
 
-def divergence_advice(replicas: int, batch_size: int | None = None) -> str:
-    advice = "Lower the learning rate, and check the range of the labels and inputs."
-    if replicas == 1:
-        return advice
-    share = f"{batch_size // replicas} rows" if batch_size else "its share"
-    return (
-        f"{advice} The per-replica batch matters too: on TensorFlow each of {replicas} replicas "
-        f"computes the loss on only {share} of the batch, where a loss over pairs may find none. "
-        "Try one replica, or a larger batch."
-    )
-
-
 def check_batch_fits(batch_size: int, examples: int) -> None:
     if batch_size < 1:
         require("batch_size", batch_size, COUNT)

@@ -51,5 +51,5 @@ def import_part(module: str, wanted_for: str) -> ModuleType:
             raise
         raise SetupError(
             f"This notebook carries only the helpers that its lesson uses, and not {wanted_for}. "
-            "Export it again with `nbhelpers export DIR --all-helpers`, or install the course."
+            "Export it again with `nbhelpers export DIR --all-helpers`."
         ) from None

@@ -51,3 +51,11 @@ def keep_tfds_offline(tfds: Any) -> None:
     """Otherwise TFDS asks Google's storage about every data set, even one that is on disk."""
     _private(tfds, "core.utils.gcs_utils._is_gcs_disabled", "tensorflow_datasets")
     tfds.core.utils.gcs_utils._is_gcs_disabled = True
+
+
+def avoid_fused_attention(keras_hub: Any) -> None:
+    """KerasHub's models ignore Keras's switch. Each module has its own copy of this question."""
+    _private(keras_hub, "src.utils.keras_utils.fused_attention_op_available", "keras_hub")
+    for name, module in list(sys.modules.items()):
+        if name.startswith("keras_hub.") and "fused_attention_op_available" in vars(module):
+            vars(module)["fused_attention_op_available"] = lambda: False

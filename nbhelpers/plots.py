@@ -73,7 +73,7 @@ def lines(
     for name, points in series.items():
         axes.plot(list(points), list(points.values()), "o-", markersize=4, label=_literal(name))
     axes.set(xlabel=x, ylabel=y, yscale="log" if "y" in log else "linear")
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     if "x" in log:
         ticks = sorted({at for points in series.values() for at in points})
         axes.set_xscale("log")

@@ -1,4 +1,4 @@
-"""The JAX backend: Keras distributions, and a `lax.scan` over the model's stateless step."""
+"""The JAX backend: Keras distributions, and one compiled loop over the model's stateless step."""
 
 import functools
 import math
@@ -87,17 +87,21 @@ def connect(kind: str, tpu_name: str, replicas: int) -> DataParallel:
 
 @functools.cache
 def cpu_strategy(replicas: int) -> DataParallel:
-    _split_cpu(replicas)
+    return DataParallel(devices=require_cpu_devices(replicas)[:replicas])
+
+
+def require_cpu_devices(count: int, exactly: bool = False) -> list[Any]:
+    _split_cpu(count)
     try:
-        devices = jax.devices("cpu")
+        devices = list(jax.devices("cpu"))
     except RuntimeError:  # It started under JAX_PLATFORMS=tpu.
         devices = []
-    if len(devices) < replicas:
+    if len(devices) < count or (exactly and len(devices) > count):
         raise SetupError(
             f"JAX has already started with {len(devices)} CPU device(s), so it cannot have "
-            f"{replicas}. Restart the kernel, and run set-up before any other use of JAX."
+            f"{count}. Restart the kernel, and run set-up before any other use of JAX."
         )
-    return DataParallel(devices=devices[:replicas])
+    return devices
 
 
 def strategy_of(model: Any) -> DataParallel:
@@ -115,6 +119,10 @@ def strategy_of(model: Any) -> DataParallel:
 
 def is_chief(model: Any) -> bool:
     return bool(jax.process_index() == 0)
+
+
+def divergence_advice(replicas: int, batch_size: int | None = None) -> str:
+    return 'To find the op, call jax.config.update("jax_debug_nans", True) and train again.'
 
 
 def _mesh_of(model: Any) -> Any:
@@ -144,14 +152,15 @@ class TrainSteps:
         self._length = max(min(steps, steps_per_execution, MOST_STACKED_BYTES // batch_bytes), 1)
 
         step = jax.jit(model.train_step)
-        program = functools.partial(scan_steps, step)
+        program = functools.partial(loop_steps, step)
         # XLA's CPU convolutions are several times slower inside a loop than outside one.
         if mesh.devices.flat[0].platform == "cpu" and _convolves(step, self._read_state(), batch):
             self._length, program = 1, functools.partial(_single_step, step)
         self._program = jax.jit(program, donate_argnums=0, out_shardings=(None, self._shardings))
 
         by_rows = NamedSharding(mesh, PartitionSpec(None, mesh.axis_names[0]))
-        self._stacks = _stacks_on_device(batches.take(steps), self._length, by_rows)
+        sparse = _sparse_losses(model, self._read_state(), batch)
+        self._stacks = _stacks_on_device(batches.take(steps), self._length, by_rows, sparse)
         self._stack, self._size, self._used = None, 0, 0
 
     def _read_state(self) -> Any:
@@ -185,26 +194,19 @@ class TrainSteps:
             self._state = None
 
 
-def scan_steps(step: Any, state: Any, stack: Any, begin: Any, end: Any) -> Any:
-    """Apply `step` to the batches of a stack from `begin` up to `end`, and skip the others.
+def loop_steps(step: Any, state: Any, stack: Any, begin: Any, end: Any) -> Any:
+    """Apply `step` to the batches of a stack from `begin` up to `end`.
 
-    Skipping lets one program serve every count. A second program for the remainder would round
-    differently, and then a resumed run would drift away from an unbroken one.
+    One program serves every count. A second one for the remainder would round differently, and
+    then a resumed run would drift away from an unbroken one.
     """
 
-    def batch_at(index: Any) -> Any:
-        return jax.tree.map(lambda batches: batches[index], stack)
+    def step_at(index: Any, carried: Any) -> Any:
+        return step(carried[1], jax.tree.map(lambda batches: batches[index], stack))
 
-    def step_or_skip(carried: Any, index: Any) -> Any:
-        _, current = carried
-        wanted = (begin <= index) & (index < end)
-        carried = jax.lax.cond(wanted, lambda: step(current, batch_at(index)), lambda: carried)
-        return carried, None
-
-    logs, _ = jax.eval_shape(step, state, batch_at(0))
+    logs, _ = jax.eval_shape(step_at, 0, (None, state))
     no_logs = jax.tree.map(lambda log: np.zeros(log.shape, log.dtype), logs)
-    indices = np.arange(len(jax.tree.leaves(stack)[0]))
-    return jax.lax.scan(step_or_skip, (no_logs, state), indices)[0]
+    return jax.lax.fori_loop(begin, end, step_at, (no_logs, state))
 
 
 def _single_step(step: Any, state: Any, stack: Any, begin: Any, end: Any) -> Any:
@@ -230,7 +232,40 @@ def _sharding_on(mesh: Any, value: Any) -> Any:
     return value.sharding if spread else NamedSharding(mesh, PartitionSpec())
 
 
-def _stacks_on_device(batches: Any, length: int, sharding: Any) -> Iterator[tuple[Any, int]]:
+def _sparse_losses(model: Any, state: Any, batch: Any) -> dict[int, tuple[int, Any]]:
+    """For each array of class numbers, by position: the count of classes, and one to ignore."""
+    losses = [keras.losses.get(each) for each in keras.tree.flatten(model.loss)]
+    function = keras.losses.sparse_categorical_crossentropy
+    options = {
+        at: {} if loss is function else loss.get_config()
+        for at, loss in enumerate(losses)
+        if loss is function or isinstance(loss, keras.losses.SparseCategoricalCrossentropy)
+    }
+    if not options:
+        return {}
+    outputs = jax.eval_shape(model.predict_step, state[:2], batch)[0]
+    nests = model.loss, outputs, keras.utils.unpack_x_y_sample_weight(batch)[1]
+    if len({(isinstance(nest, dict), len(jax.tree.leaves(nest))) for nest in nests}) > 1:
+        return {}  # Only Keras knows which labels go with which output.
+    shapes = [output.shape for output in jax.tree.leaves(outputs)]
+    return {at: (shapes[at][o.get("axis", -1)], o.get("ignore_class")) for at, o in options.items()}
+
+
+def _check_labels(stack: Any, sparse: dict[int, tuple[int, Any]]) -> None:
+    """JAX gives a class number that is out of range a loss of 0, where TensorFlow refuses it."""
+    _, labels, weights = map(jax.tree.leaves, keras.utils.unpack_x_y_sample_weight(stack))
+    for at, (classes, ignored) in sparse.items():
+        is_wrong = ((labels[at] < 0) | (labels[at] >= classes)) & (labels[at] != ignored)
+        if len(weights) == len(labels) and weights[at].shape == is_wrong.shape:
+            is_wrong &= weights[at] != 0
+        if is_wrong.any():
+            raise DataError(
+                f"A label is {labels[at][is_wrong][0]}, and the model's classes go from 0 to "
+                f"{classes - 1}. Renumber the labels, or give the loss an ignore_class."
+            )
+
+
+def _stacks_on_device(batches: Any, length: int, sharding: Any, sparse: Any) -> Iterator[Any]:
     """Stacks of `length` batches, each with the number that are real: the last is padded."""
     import tensorflow as tf
 
@@ -238,6 +273,7 @@ def _stacks_on_device(batches: Any, length: int, sharding: Any) -> Iterator[tupl
     options = tf.data.Options()
     options.autotune.enabled = False
     for stack in batches.batch(length).prefetch(1).with_options(options).as_numpy_iterator():
+        _check_labels(stack, sparse)
         size = len(jax.tree.leaves(stack)[0])
         if size < length:
             stack = jax.tree.map(lambda x: np.resize(x, (length, *x.shape[1:])), stack)

@@ -9,10 +9,12 @@ import numpy as np
 import tensorflow as tf
 
 from nbhelpers._errors import SetupError
+from nbhelpers._internals import adam_averages
 from nbhelpers.runtime.environment import DEMONSTRATION_REPLICAS
 
 MODEL_SEES_GLOBAL_BATCH = False
 CPU_EXPORT_OPTIONS: dict[str, Any] = {}
+LEAST_FUSED_SIZE = 2**15  # For a smaller variable, the fused op's fixed cost outweighs its gain.
 
 
 def start_devices(device: str, replicas: int) -> set[str]:
@@ -87,6 +89,17 @@ def is_chief(model: Any) -> bool:
     return bool(model.distribute_strategy.extended.should_checkpoint)
 
 
+def divergence_advice(replicas: int, batch_size: int | None = None) -> str:
+    if replicas == 1:
+        return "To find the op, call tf.debugging.enable_check_numerics() and train a new model."
+    share = f"{batch_size // replicas} rows" if batch_size else "its share"
+    return (
+        f"The per-replica batch matters too: on TensorFlow each of {replicas} replicas "
+        f"computes the loss on only {share} of the batch, where a loss over pairs may find none. "
+        "Try one replica, or a larger batch."
+    )
+
+
 class TrainSteps:
     """Runs `model.train_step` on the next batches. The count is a tensor, so it traces once."""
 
@@ -102,6 +115,9 @@ class TrainSteps:
             names[:] = [name for name, value in logs.items() if value.shape.rank == 0]
             # One vector, because a loop must declare what it carries before the step is traced.
             return tf.stack([logs[name] for name in names])
+
+        if model.jit_compile and strategy.num_replicas_in_sync == 1:  # As fit does.
+            train_step = tf.function(train_step, jit_compile=True)
 
         @tf.function
         def train_steps(iterator: Any, count: Any) -> Any:
@@ -152,15 +168,16 @@ def predict_function(model: Any) -> Callable[[Any], Any]:
 
 def apply_adam(optimizer: Any, gradient: Any, variable: Any, learning_rate: Any) -> None:
     gradient = tf.convert_to_tensor(gradient)  # An embedding's is sparse.
-    if optimizer.amsgrad or variable.dtype != tf.float32:
+    is_small = variable.shape.num_elements() < LEAST_FUSED_SIZE
+    if is_small or optimizer.amsgrad or variable.dtype != tf.float32:
         keras.optimizers.Adam.update_step(optimizer, gradient, variable, learning_rate)
         return
-    index = optimizer._get_variable_index(variable)
+    momentum, velocity = adam_averages(optimizer, variable)
     step = tf.cast(optimizer.iterations + 1, tf.float32)
     tf.raw_ops.ResourceApplyAdam(
         var=variable.handle,
-        m=optimizer._momentums[index].value.handle,
-        v=optimizer._velocities[index].value.handle,
+        m=momentum.value.handle,
+        v=velocity.value.handle,
         beta1_power=optimizer.beta_1**step,
         beta2_power=optimizer.beta_2**step,
         lr=tf.cast(learning_rate, tf.float32),

@@ -12,6 +12,7 @@ import numpy as np
 
 from nbhelpers._checks import one_of, require
 from nbhelpers._errors import DataError, ParameterError, suggestion
+from nbhelpers._internals import keep_tfds_offline
 from nbhelpers.runtime.network import check_reachable
 
 SAMPLES = Path(__file__).parents[1] / "samples"
@@ -96,8 +97,7 @@ def load_tfds(name: str, split: str | None = None) -> tuple[Any, Any]:
 
     if not hasattr(tfds, "core"):
         raise DataError("TensorFlow Datasets failed to import. `nbhelpers doctor` gives the fix.")
-    # Otherwise TFDS asks Google's storage about every data set, even one that is on disk.
-    tfds.core.utils.gcs_utils._is_gcs_disabled = True
+    keep_tfds_offline(tfds)
     tfds.disable_progress_bar()
     known = tfds.list_builders(with_community_datasets=False)
     if name.split("/")[0].split(":")[0] not in known:

@@ -1,48 +1,26 @@
 """Checks for the lessons' exercises. A check prints its verdict and never stops a notebook."""
 
-import importlib
 import warnings
 from typing import Any
 
-from nbhelpers._errors import ParameterError, suggestion
+from nbhelpers._errors import ParameterError, import_part, suggestion
 from nbhelpers.exercises.marking import Answer, Trial, as_table, hint_for
 
 __all__ = ["check"]
 
 # A module is imported when it is needed, since a JAX runtime may have no TensorFlow.
 _EXERCISES = {
-    "on_tensorflow": (
-        "product_on",
-        "sum_of_squares",
-        "ported",
-        "mended_step",
-        "worst_of_many",
-        "worker_batches",
-    ),
-    "on_keras": (
-        "read_digit",
-        "pipeline",
-        "in_bfloat16",
-        "fixed_batches",
-        "made_to_fit",
-        "resume",
-        "one_shape",
-    ),
-    "released": (
-        "steps_trained",
-        "replica_loss",
-        "call_sizes",
-        "warm_speed",
-        "fit_to_length",
-        "tiled_bytes",
-        "tpu_ready",
-    ),
-    "on_jax": ("split_rows", "fused", "both_ways", "adapt_only", "my_rows"),
+    "on_tensorflow": "product_on sum_of_squares ported mended_step worst_of_many worker_batches",
+    "on_keras": "read_digit pipeline in_bfloat16 fixed_batches resume",
+    "on_preflight": "made_to_fit one_shape tpu_ready",
+    "on_jax": "split_rows fused both_ways adapt_only my_rows",
+    "released": "steps_trained replica_loss call_sizes warm_speed fit_to_length tiled_bytes",
 }
-_MODULE_OF = {name: module for module, names in _EXERCISES.items() for name in names}
+_MODULE_OF = {name: module for module, names in _EXERCISES.items() for name in names.split()}
+_RETURN_FUNCTIONS = ("mended_step", "worst_of_many")
 
 
-class _Unattempted(Exception):
+class _NoAnswer(Exception):
     pass
 
 
@@ -51,12 +29,17 @@ def check(answer: Answer) -> None:
     name = answer.__name__
     if name not in _MODULE_OF:
         raise ParameterError(f"No exercise is called {name!r}.{suggestion(name, _MODULE_OF)}")
-    try_out = getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+    try_out = getattr(import_part(f"exercises.{_MODULE_OF[name]}", f"the check of {name}"), name)
 
     def attempt(*arguments: Any) -> Any:
         result = answer(*arguments)
         if result is None or result is ...:
-            raise _Unattempted
+            raise _NoAnswer(
+                f"Not attempted yet: make {name} return its answer, and run this cell again."
+            )
+        is_function = callable(result) and hasattr(result, "__name__")
+        if is_function and name not in _RETURN_FUNCTIONS:
+            raise _NoAnswer(f"Not yet: that is {result.__name__} itself. Call it, and return that.")
         return result
 
     trials: list[Trial] = []
@@ -70,8 +53,8 @@ def check(answer: Answer) -> None:
                 if not passed:  # Later trials may rely on this one.
                     verdict = f"Not yet: {trial.hint}"
                     break
-    except _Unattempted:
-        verdict = f"Not attempted yet: make {name} return its answer, and run this cell again."
+    except _NoAnswer as reason:
+        verdict = str(reason)
     except Exception as error:
         verdict = f"Not yet: trying {name} raised {hint_for(error)}"
     print(verdict)

@@ -51,8 +51,10 @@ def sum_of_squares(answer: Answer) -> Trials:
             hint = "that is still a vector. Sum over the batch axis too."
         elif np.isclose(result, expected / replicas):
             hint = f"that is {replicas} times too small: the replicas were averaged, not summed."
+        elif np.isclose(result, expected / size):
+            hint = 'that is the mean of the squares. Reduce with "SUM".'
         yield Trial("  the sum", result, expected, hint)
-        hint = "the replicas sat idle. Square each one's share with strategy.run."
+        hint = "use the `strategy` argument, and not the lesson's `demo`: square in strategy.run."
         yield Trial("  computed on the replicas", strategy.has_run, True, hint)
 
 

@@ -2,13 +2,10 @@
 
 from typing import Any
 
-import keras
-import numpy as np
 import tensorflow as tf
 
 from nbhelpers.backends.devices import cpu_strategy
 from nbhelpers.exercises.marking import Answer, Trial, Trials
-from tpu_check import preflight
 
 
 def steps_trained(answer: Answer) -> Trials:
@@ -63,17 +60,6 @@ def fit_to_length(answer: Answer) -> Trials:
         ([], [0, 0, 0, 0], "an empty review is all padding."),
     ):
         yield Trial(str(tokens), list(answer(list(tokens), 4)), expected, hint)
-
-
-def tpu_ready(answer: Answer) -> Trials:
-    for side, classes in ((32, 3), (48, 5)):
-        net = answer(side, classes)
-        net.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-        data = np.zeros((8, side, side, 3), "float32"), np.zeros(8, "int32")
-        findings = preflight(net, "v5e-1", 8, data, method="estimate").findings
-        errors = [f"{each.message} {each.fix}" for each in findings if each.severity == "error"]
-        yield Trial(f"{side} pixels: preflight's errors", len(errors), 0, "".join(errors[:1]))
-        yield Trial("  returns", net.output_shape[1:], (classes,), "return a score for each class.")
 
 
 def tiled_bytes(answer: Answer) -> Trials:

@@ -80,12 +80,16 @@ def start(lesson: str, namespace: Mapping[str, Any]) -> Settings:
     declared = [*course.COMMON, *needs.parameters, *([] if needs.backend else ["backend"])]
     values = DEFAULTS | _plain({name: namespace[name] for name in declared if name in namespace})
     check_parameters(values)  # Before anything is installed.
-    backend = needs.backend or values.get("backend", "auto")
-    tf_data = lesson != "00_quickstart"
-    setup(backend, values["device"], values["tpu_name"], tf_data=tf_data, extras=needs.extras)
+    backend, replicas = needs.backend or values.get("backend", "auto"), values["replicas"]
+    is_quickstart = lesson == "00_quickstart"  # Its program takes every device, and no tf.data.
+    if is_quickstart:
+        os.environ["JAX_NUM_CPU_DEVICES"] = str(replicas)
+    options: dict[str, Any] = {"tf_data": not is_quickstart, "extras": needs.extras}
+    setup(backend, values["device"], values["tpu_name"], **options)
     settings = configure(lesson, **values)
-    if settings.backend == "jax":  # Lessons take its devices directly, so check now for enough.
-        devices.cpu_strategy(max(values["replicas"], int(os.environ["JAX_NUM_CPU_DEVICES"])))
+    if settings.backend == "jax":  # Lessons take its devices directly, so check them now.
+        wanted = replicas if is_quickstart else max(replicas, environment.DEMONSTRATION_REPLICAS)
+        backends.current().require_cpu_devices(wanted, exactly=is_quickstart)
     return replace(settings, namespace=namespace)
 
 

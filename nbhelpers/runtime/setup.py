@@ -11,6 +11,7 @@ from pathlib import Path
 
 from nbhelpers._checks import DEVICE, TEXT, one_of, require
 from nbhelpers._errors import SetupError, UnavailableError
+from nbhelpers._internals import avoid_fused_attention
 from nbhelpers.runtime import environment
 from nbhelpers.runtime.diagnosis import (
     EXTRAS,
@@ -90,6 +91,18 @@ def setup(
     logging.getLogger("tensorflow").addFilter(_is_news)
     chip = f"TPU chip {machine.chip}" if machine.chip else "no TPU chip"
     print(found.advice() or f"Ready for Keras on {backend} ({machine.platform}, {chip}).")
+    if backend == "jax" and "keras" in machine.packages and "jax" in machine.packages:
+        _disable_flash_attention("keras_hub" in extras)
+
+
+def _disable_flash_attention(with_keras_hub: bool) -> None:
+    with environment.without_import_banner():
+        config = importlib.import_module("keras").config
+        if with_keras_hub:
+            avoid_fused_attention(importlib.import_module("keras_hub"))
+    if config.is_flash_attention_enabled() is not False:
+        config.disable_flash_attention()
+        print("Flash attention is off, because on a TPU Keras makes it causal when it has no mask.")
 
 
 def _use_keras_for_hub() -> None:

@@ -1,9 +1,11 @@
 """The tuned training path: one host loop, which runs many of the model's own steps in each call."""
 
-import itertools
+import contextlib
 import math
+import signal
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,8 +15,9 @@ import tensorflow as tf
 
 import nbhelpers.training.optimizer  # noqa: F401 (Lets Keras load the models that this trained.)
 from nbhelpers import backends
-from nbhelpers._checks import COUNT, check_batch_divides, divergence_advice, optional, require
+from nbhelpers._checks import COUNT, check_batch_divides, optional, require
 from nbhelpers._errors import DataError, ParameterError
+from nbhelpers._internals import build_for_training
 
 
 @dataclass
@@ -59,41 +62,85 @@ def train(
         )
     if getattr(model, "optimizer", None) is None:
         raise ParameterError("Compile the model with an optimizer and a loss before training it.")
+    _check_precision(model)
     backend = backends.current()
     strategy = backend.strategy_of(model)
     batches = _starting_at(batches, start_step)
     batch_size = _global_batch_size(batches, strategy)
-    with strategy.scope():
-        _build(model, batches)
-    device = backend.TrainSteps(model, batches, steps - start_step, steps_per_execution)
+    with _interrupts_held():
+        with strategy.scope():
+            _build(model, batches)
+        device = backend.TrainSteps(model, batches, steps - start_step, steps_per_execution)
 
     run, report_every = Run(start_step), report_every or steps
+
+    def train_until(stop: int, interrupts: list[Any]) -> tuple[dict[str, float], float]:
+        """Each call is queued before the last is read, so the device never waits for Python."""
+        began, ahead = time.perf_counter(), {}
+        while run.step < stop and not interrupts:
+            # Calls end where JAX's stacks of batches do.
+            left_in_stack = steps_per_execution - (run.step - start_step) % steps_per_execution
+            count = min(left_in_stack, stop - run.step)
+            queued = device.run(count)
+            _read(ahead, run.step)
+            ahead, run.step = queued, run.step + count
+        return _read(ahead, run.step), time.perf_counter() - began
+
     while run.step < steps:
         next_report = min(steps, (run.step // report_every + 1) * report_every)
-        model.reset_metrics()
-        try:
-            if run.step == start_step:  # Alone, which keeps compile time out of the warm figures.
-                logs, run.first_step_seconds = _run_calls(device, run, [1])
-            if warm_steps := next_report - run.step:
-                done = run.step - start_step
-                counts = _call_sizes(done, done + warm_steps, steps_per_execution)
-                logs, seconds = _run_calls(device, run, counts)
-                run.warm_seconds += seconds
-                run.warm_examples += warm_steps * batch_size
-        except EOFError as error:
-            raise DataError(
-                f"The batches ran out before step {steps}. Add .repeat() to the dataset."
-            ) from error
-        except FloatingPointError as error:
-            advice = divergence_advice(strategy.num_replicas_in_sync, batch_size)
-            raise FloatingPointError(f"{error} {advice}") from None
-        finally:
-            device.write_back()
+        with _interrupts_held() as interrupts:
+            model.reset_metrics()
+            try:
+                if run.step == start_step:  # Alone, to keep compile time out of the warm figures.
+                    logs, run.first_step_seconds = train_until(start_step + 1, interrupts)
+                if run.step < next_report:
+                    logs, seconds = train_until(next_report, interrupts)
+                    run.warm_seconds += seconds
+                    run.warm_examples = (run.step - start_step - 1) * batch_size
+            except EOFError as error:
+                raise DataError(
+                    f"The batches ran out before step {steps}. Add .repeat() to the dataset."
+                ) from error
+            except FloatingPointError as error:
+                advice = backends.divergence_advice(model, batch_size)
+                raise FloatingPointError(f"{error} {advice}") from None
+            finally:
+                device.write_back()
         _record(run, model, logs)
         if on_report and on_report(run):
             break
     model.optimizer.finalize_variable_values(model.trainable_weights)  # For use_ema, as fit does.
     return run
+
+
+@contextlib.contextmanager
+def _interrupts_held() -> Iterator[list[Any]]:
+    """Note a press of the stop button, and act on it after the block, when the model is whole."""
+    interrupts: list[Any] = []
+    usual = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(usual):
+        yield interrupts  # No interrupt can arrive here.
+        return
+    signal.signal(signal.SIGINT, lambda *arguments: interrupts.append(arguments))
+    try:
+        yield interrupts
+    finally:
+        signal.signal(signal.SIGINT, usual)
+        if interrupts:
+            usual(*interrupts[0])
+
+
+def _check_precision(model: Any) -> None:
+    """Keras casts beta_2 to the weight's type. In bfloat16 0.999 is 1, and the update is 0."""
+    optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
+    kinds = keras.optimizers.Adam, keras.optimizers.Nadam, keras.optimizers.Lamb
+    is_stuck = isinstance(optimizer, kinds) and np.asarray(optimizer.beta_2, "bfloat16") == 1
+    rounded = [each.path for each in model.trainable_weights if each.dtype == "bfloat16"]
+    if is_stuck and rounded:
+        raise ParameterError(
+            f"{type(optimizer).__name__} cannot move weights that are stored in bfloat16, such as "
+            f'{rounded[0]}. Use the policy "mixed_bfloat16", or freeze those weights.'
+        )
 
 
 def _starting_at(batches: Any, start_step: int) -> Any:
@@ -126,35 +173,13 @@ def _build(model: Any, batches: Any) -> None:
     """Make every variable that the step will use, since none can be made inside the loop."""
 
     def one_share(spec: Any) -> Any:
-        return spec._value_specs[0] if hasattr(spec, "_value_specs") else spec  # PerReplicaSpec
+        is_distributed = isinstance(batches, tf.distribute.DistributedDataset)
+        return tf.nest.flatten(spec, expand_composites=True)[0] if is_distributed else spec
 
     if model.loss is not None or model.built:
-        # What fit() calls. Keras has no public way to build the compiled loss and metrics.
-        model._symbolic_build(data_batch=keras.tree.map_structure(one_share, batches.element_spec))
+        build_for_training(model, keras.tree.map_structure(one_share, batches.element_spec))
     elif not model.optimizer.built:  # A model with a train_step of its own, and no call().
         model.optimizer.build(model.trainable_variables)
-
-
-def _call_sizes(start: int, stop: int, longest: int) -> list[int]:
-    """Calls that end at the multiples of `longest`, where JAX's stacks of batches end too."""
-    first_end = (start // longest + 1) * longest
-    ends = [start, *range(first_end, stop, longest), stop]
-    return [end - begin for begin, end in itertools.pairwise(ends)]
-
-
-def _run_calls(device: Any, run: Run, counts: list[int]) -> tuple[dict[str, float], float]:
-    """The last call's logs, and the seconds that all took.
-
-    Each call is queued before the one ahead of it is read, so the device never waits for Python.
-    """
-    began = time.perf_counter()
-    ahead: dict[str, Any] = {}
-    for count in counts:
-        queued = device.run(count)
-        _read(ahead, run.step)
-        ahead = queued
-        run.step += count
-    return _read(ahead, run.step), time.perf_counter() - began
 
 
 def _read(queued: dict[str, Any], step: int) -> dict[str, float]:

@@ -1,31 +1,13 @@
-"""The reference models, with their recipes. Each returns logits; image models take 0 to 1."""
+"""The reference models. Each returns logits; image models take 0 to 1."""
 
-import inspect
-import os
-import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 from keras import layers
 
 from nbhelpers._checks import one_of, require
-from nbhelpers._errors import ParameterError
-
-
-class Recipe(NamedTuple):
-    optimizer: str
-    learning_rate: float
-    batch_size: int
-    epochs: int
-
-
-class Reference(NamedTuple):
-    layers: Callable[[int | None], list[Any]]  # From the batch size in its Input.
-    recipe: Recipe
-    reads_text: bool = False
-    default_for: tuple[str, str] | None = None  # A data set and a preset.
 
 
 def _image_classifier(batch_size: int | None, *body: Any) -> list[Any]:
@@ -70,65 +52,18 @@ def _lstm(batch_size: int | None, length: int, words: int, width: int, units: in
     return [tokens, layers.Embedding(words, width), layers.LSTM(units), layers.Dense(1)]
 
 
-MODELS = {
-    "small_cnn": Reference(
-        _small_cnn, Recipe("Adam", 3e-3, 256, 3), default_for=("mnist", "quick")
-    ),
-    "mlp": Reference(_mlp, Recipe("RMSprop", 1e-3, 1200, 20)),
-    "wide_cnn": Reference(_wide_cnn, Recipe("Adam", 1e-3, 200, 5), default_for=("mnist", "full")),
-    "fashion_cnn_small": Reference(
-        partial(_fashion_cnn, full=False),
-        Recipe("Adam", 5e-3, 128, 4),
-        default_for=("fashion_mnist", "quick"),
-    ),
-    "fashion_cnn": Reference(
-        partial(_fashion_cnn, full=True),
-        Recipe("Adam", 1e-3, 512, 20),
-        default_for=("fashion_mnist", "full"),
-    ),
-    "imdb_lstm_small": Reference(
-        partial(_lstm, length=100, words=5_000, width=32, units=16),
-        Recipe("Adam", 2e-3, 128, 4),
-        reads_text=True,
-        default_for=("imdb_reviews", "quick"),
-    ),
-    "imdb_lstm": Reference(
-        partial(_lstm, length=500, words=10_000, width=128, units=32),
-        Recipe("Adam", 1e-3, 128, 20),
-        reads_text=True,
-        default_for=("imdb_reviews", "full"),
-    ),
+MODELS: dict[str, Callable[[int | None], list[Any]]] = {
+    "small_cnn": _small_cnn,
+    "mlp": _mlp,
+    "wide_cnn": _wide_cnn,
+    "fashion_cnn_small": partial(_fashion_cnn, full=False),
+    "fashion_cnn": partial(_fashion_cnn, full=True),
+    "imdb_lstm_small": partial(_lstm, length=100, words=5_000, width=32, units=16),
+    "imdb_lstm": partial(_lstm, length=500, words=10_000, width=128, units=32),
 }
 
 
 def build_model(name: str, batch_size: int | None = None) -> Any:
     """Build a reference model. `batch_size` goes into its `Input`; None leaves it open."""
     require("model", name, one_of(*MODELS))
-    return keras.Sequential(MODELS[name].layers(batch_size), name=name)
-
-
-def backbones() -> dict[str, Any]:
-    return dict(inspect.getmembers(keras.applications, inspect.isfunction))
-
-
-def build_backbone(name: str, weights: str, image_shape: tuple[int, ...]) -> tuple[Any, Any]:
-    """A `keras.applications` network without its head, and the preprocessing that it expects.
-
-    `weights` is "imagenet" or a file. The preprocessing takes pixels from 0 to 255.
-    """
-    known = backbones()
-    require("model", name, one_of(*known))
-    weights = os.path.expanduser(weights)
-    if weights != "imagenet" and not os.path.isfile(weights):
-        raise ParameterError(f"backbone_weights must be 'imagenet' or a file, not {weights!r}.")
-    try:
-        backbone = known[name](
-            include_top=False, weights=weights, input_shape=image_shape, pooling="avg"
-        )
-    except Exception as error:  # A failed download raises a plain Exception.
-        raise ParameterError(
-            f"Cannot build {name} for {image_shape} images from {weights!r}. 'imagenet' needs the "
-            "internet, a file must be saved from this network with include_top=False, and "
-            f"image_size must be large enough. Keras said: {str(error)[:300]}"
-        ) from error
-    return backbone, sys.modules[known[name].__module__].preprocess_input
+    return keras.Sequential(MODELS[name](batch_size), name=name)

@@ -1,18 +1,38 @@
 """A run's batch and step arithmetic, from a lesson's parameters and its model's recipe."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 
 from nbhelpers import backends
 from nbhelpers._checks import check_batch_divides, check_batch_fits, one_of, require
-from nbhelpers.data.datasets import SAMPLE_SIZES
 from nbhelpers.lesson.settings import Settings
-from nbhelpers.training.models import MODELS, Recipe
 
+
+class Recipe(NamedTuple):
+    optimizer: str
+    learning_rate: float
+    batch_size: int
+    epochs: int
+
+
+RECIPES = {
+    "small_cnn": Recipe("Adam", 3e-3, 256, 3),
+    "mlp": Recipe("RMSprop", 1e-3, 1200, 20),
+    "wide_cnn": Recipe("Adam", 1e-3, 200, 5),
+    "fashion_cnn_small": Recipe("Adam", 5e-3, 128, 4),
+    "fashion_cnn": Recipe("Adam", 1e-3, 512, 20),
+    "imdb_lstm_small": Recipe("Adam", 2e-3, 128, 4),
+    "imdb_lstm": Recipe("Adam", 1e-3, 128, 20),
+}
 OWN_MODEL_RECIPE = Recipe("Adam", 3e-3, 64, 5)
 BACKBONE_RECIPE = Recipe("Adam", 1e-4, 64, 5)
+DEFAULT_MODELS = {
+    "mnist": {"quick": "small_cnn", "full": "wide_cnn"},
+    "fashion_mnist": {"quick": "fashion_cnn_small", "full": "fashion_cnn"},
+    "imdb_reviews": {"quick": "imdb_lstm_small", "full": "imdb_lstm"},
+}
 
 
 @dataclass(frozen=True)
@@ -73,17 +93,16 @@ def plan_training(
     settings.check_current()
     given = {name: value for name, value in settings.parameters.items() if value is not None}
     if own_model is None:
-        own_model = getattr(data, "name", None) not in SAMPLE_SIZES
+        own_model = getattr(data, "name", None) not in DEFAULT_MODELS
     if own_model:
         model = given.get("model", "own_model")
         recipe = BACKBONE_RECIPE if "model" in given else OWN_MODEL_RECIPE
     else:
         is_text = data.name == "imdb_reviews"
-        suitable = [name for name, each in MODELS.items() if each.reads_text == is_text]
-        defaults = {each.default_for: name for name, each in MODELS.items()}
-        model = given.get("model", defaults[data.name, settings.preset])
+        suitable = [name for name in RECIPES if name.startswith("imdb") == is_text]
+        model = given.get("model", DEFAULT_MODELS[data.name][settings.preset])
         require("model", model, one_of(*suitable))
-        recipe = MODELS[model].recipe
+        recipe = RECIPES[model]
 
     examples = data.train_examples
     default_batch = max(min(recipe.batch_size, examples) // replicas, 1) * replicas

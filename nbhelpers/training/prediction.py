@@ -11,10 +11,10 @@ import tensorflow as tf
 from nbhelpers import backends
 from nbhelpers._checks import COUNT, require
 from nbhelpers._errors import DataError
+from nbhelpers._internals import all_layers
 from nbhelpers.data.nests import as_arrays, row_counts, take_rows
 from nbhelpers.runtime.ownership import say
 
-_traced: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 _told_of_scaling: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
@@ -30,9 +30,7 @@ def predict(
     require("batch_size", batch_size, COUNT)
     backend = backends.current()
     batch_size += -batch_size % backend.strategy_of(model).num_replicas_in_sync
-    if model not in _traced:
-        # A proxy, because the cache must not keep the model alive.
-        _traced[model] = backend.predict_function(weakref.proxy(model))
+    predict_batch = backend.predict_function(model)  # Anew, since a model's layers can change.
 
     outputs, scales = [], None
     for batch in _batches(model, inputs, batch_size):
@@ -43,7 +41,7 @@ def predict(
             column * np.float32(1 / 255) if scale else column
             for column, scale in zip(tf.nest.flatten(padded), scales, strict=True)
         ]
-        output = _traced[model](tf.nest.pack_sequence_as(padded, columns))
+        output = predict_batch(tf.nest.pack_sequence_as(padded, columns))
         if set(row_counts(output)) != {batch_size}:
             raise DataError(
                 "An output of this model does not have one row for each input, so the padding "
@@ -84,14 +82,15 @@ def _scales(model: Any, batch: Any, scale_pixels: bool | None) -> list[bool]:
     is_bytes = [column.dtype == np.uint8 for column in columns]
     if scale_pixels is not None or not any(is_bytes):
         return [bool(scale_pixels) and each for each in is_bytes]
-    layers = model._flatten_layers()  # Keras has no public way to reach nested layers.
+    layers = all_layers(model)
     if any(map(_scales_bytes, layers)):
         return [False] * len(columns)
     embeds = any(isinstance(layer, keras.layers.Embedding) for layer in layers)
-    declared = _declared_dtypes(model, batch)
+    takes_integers = ["int" in dtype for dtype in _declared_dtypes(model, batch)]
+    holds_tokens = [embeds and column.ndim < 3 for column in columns]
     scales = [
-        uint8 and "int" not in dtype and not (embeds and column.ndim < 3)
-        for uint8, dtype, column in zip(is_bytes, declared, columns, strict=True)
+        uint8 and not integers and not tokens
+        for uint8, integers, tokens in zip(is_bytes, takes_integers, holds_tokens, strict=True)
     ]
     if any(scales) and model not in _told_of_scaling:
         _told_of_scaling.add(model)

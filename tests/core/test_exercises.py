@@ -21,7 +21,10 @@ MISTAKES = {
     "sum_of_squares": [
         ("    @tf.function", "    #", "Call strategy.run from inside"),
         ("axis=0", "axis=None", "still a vector"),
-        ("return everywhere(batch)", "return 1240", "sat idle"),
+        ("return everywhere(batch)", "return 1240", "use the `strategy` argument"),
+        ("strategy.run(", "demo.run(", "use the `strategy` argument"),
+        ('"SUM"', '"MEAN"', "that is the mean"),
+        ("return everywhere(batch)", "return everywhere", "everywhere itself. Call it"),
         ("args=(batch,)", "args=batch", "write args=(batch,)"),
         ("return everywhere(batch)", "return batch * batch", "Compute on it inside strategy.run"),
     ],
@@ -82,6 +85,8 @@ def exercise_of(number):
     folded = notebook.cells[notebook.cells.index(exercise) + 1].source
     solution = re.fullmatch(r"(?s)<details>.*```python\n(.*)```\s*</details>", folded)[1]
     starter, _, name = exercise.source.rpartition("nbhelpers.exercises.check")
+    solution, _, checked = solution.rpartition("nbhelpers.exercises.check")
+    assert checked.strip() == name, "A solution that is pasted over its cell must be checked."
     return name.strip("()"), starter, solution
 
 
@@ -91,6 +96,7 @@ def defined(tmp_path):
         names = {"np": np, "tf": tf, "jax": jax, "keras": keras, "layers": keras.layers}
         names |= vars(jax.sharding) | {
             "LayoutMap": keras.distribution.LayoutMap,
+            "demo": nbhelpers.cpu_strategy(8),  # Lesson 2's.
             "__name__": "cell",
         }
         file = tmp_path / f"cell_{len(list(tmp_path.iterdir()))}.py"

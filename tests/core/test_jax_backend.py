@@ -6,7 +6,9 @@ from functools import partial
 
 import jax
 import keras
+import numpy as np
 import pytest
+import tensorflow as tf
 from conftest import run, tiny_data, tiny_model
 
 import nbhelpers
@@ -63,22 +65,45 @@ def test_sharded_weights_stay_sharded():
 
 
 @pytest.mark.parametrize("replicas", [1, 8])
-def test_any_mix_of_call_lengths_is_one_scan(replicas, monkeypatch):
-    lengths, scan = [], jax.lax.scan
-
-    def counted(step, state, indices):
-        lengths.append(len(indices))
-        return scan(step, state, indices)
-
-    monkeypatch.setattr(jax.lax, "scan", counted)
+def test_any_mix_of_call_lengths_is_one_program(replicas, monkeypatch):
+    traced, loop = [], jax.lax.fori_loop
+    monkeypatch.setattr(jax.lax, "fori_loop", lambda *given: traced.append(1) or loop(*given))
     model = tiny_model(replicas)
     nbhelpers.train(model, BATCHES, 47, steps_per_execution=10, report_every=13)
-    assert (lengths, model.optimizer.iterations.numpy()) == ([10], 47)
+    assert (len(traced), model.optimizer.iterations.numpy()) == (1, 47)
+
+
+@pytest.mark.parametrize("label", [3, -1])
+@pytest.mark.parametrize("loss", ["sparse_categorical_crossentropy", None])
+def test_a_label_out_of_range_is_named_even_in_a_late_batch(label, loss):
+    model, labels = tiny_model(), np.where(np.arange(len(Y)) == 60, label, Y)
+    model.compile("sgd", loss or model.loss)
+    batches = tf.data.Dataset.from_tensor_slices((X, labels)).batch(16, drop_remainder=True)
+    with pytest.raises(nbhelpers.DataError, match=f"label is {label}, .* from 0 to 2"):
+        nbhelpers.train(model, batches, 4, steps_per_execution=1)
+    assert np.isfinite(nbhelpers.predict(model, X)).all()
+
+
+def test_a_label_out_of_range_is_found_in_the_output_that_has_it():
+    features = keras.Input((4,))
+    heads = {name: keras.layers.Dense(n, "softmax")(features) for name, n in (("b", 2), ("a", 3))}
+    model = keras.Model(features, heads)
+    model.compile("sgd", dict.fromkeys(heads, "sparse_categorical_crossentropy"))
+    nbhelpers.train(model, nbhelpers.training_batches(X, {"a": Y, "b": Y % 2}, 16), 2)
+    with pytest.raises(nbhelpers.DataError, match=r"label is 2, .* from 0 to 1"):
+        nbhelpers.train(model, nbhelpers.training_batches(X, {"a": Y % 2, "b": Y}, 16), 2)
+
+
+def test_a_label_that_is_ignored_or_weighs_nothing_may_be_out_of_range():
+    labels = np.where(Y == 0, -1, Y)
+    for columns, ignored in (((X, labels), -1), ((X, labels, np.float32(Y != 0)), None)):
+        model = tiny_model()
+        model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(True, ignored))
+        batches = tf.data.Dataset.from_tensor_slices(columns).batch(16, drop_remainder=True)
+        assert nbhelpers.train(model, batches, 2).losses[2] > 0
 
 
 def test_an_open_length_is_refused():
-    import tensorflow as tf
-
     any_width = (tf.TensorSpec((16, None)), tf.TensorSpec((16,), tf.int32))
     batches = tf.data.Dataset.from_generator(lambda: iter(()), output_signature=any_width)
     model = keras.Sequential([keras.Input((None,)), keras.layers.Lambda(lambda x: x[:, :3])])
@@ -150,7 +175,7 @@ import nbhelpers; nbhelpers.setup("jax")
 import jax, keras, numpy as np
 from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from nbhelpers.backends.jax import scan_steps
+from nbhelpers.backends.jax import loop_steps
 
 model = nbhelpers.build_model("mlp")
 model.compile(nbhelpers.FusedAdam(), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
@@ -164,7 +189,7 @@ def described(tree, count, *axes):
     sharding = NamedSharding(Mesh(chips[:count], "batch"), PartitionSpec(*axes))
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
 
-loop = jax.jit(functools.partial(scan_steps, jax.jit(model.train_step)), donate_argnums=0)
+loop = jax.jit(functools.partial(loop_steps, jax.jit(model.train_step)), donate_argnums=0)
 for count in (1, 8):
     stack = described((images, labels), count, None, "batch")
     program = loop.lower(described(state, count), stack, 0, 4).compile()
@@ -184,8 +209,6 @@ def test_the_loop_compiles_for_v5e_and_updates_its_state_in_place(compiles):
 
 
 def test_an_export_is_for_the_cpu_even_beside_a_tpu(configure, tmp_path, monkeypatch):
-    import tensorflow as tf
-
     model, options = tiny_model(), configure().cpu_export_options
     monkeypatch.setattr("jax._src.export._export.default_export_platform", lambda: "tpu")
     model.export(str(tmp_path / "plain"), verbose=False)

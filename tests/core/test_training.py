@@ -1,19 +1,18 @@
 """The tuned path, and the ways in which Keras goes wrong on several replicas."""
 
+import contextlib
 from collections import Counter
 from functools import partial
+from unittest import mock
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from conftest import BACKEND, tiny_data, tiny_model
-from hypothesis import given
-from hypothesis import strategies as st
 
 import nbhelpers
 from nbhelpers import largest_difference
-from nbhelpers.training.loop import _call_sizes
 
 pytestmark = pytest.mark.both_backends
 X, Y = tiny_data()
@@ -62,6 +61,26 @@ def test_fit_and_evaluate_give_the_true_loss_when_rows_do_not_divide(replicas):
         with nbhelpers.cpu_strategy(replicas).scope():
             assert model.evaluate(batches, verbose=0) == pytest.approx([loss, exact.accuracy], 1e-5)
         assert fit(model, replicas, batches)["loss"] == pytest.approx([loss], 1e-5)
+
+
+@pytest.fixture(autouse=True)
+def fused_however_small(monkeypatch):
+    if BACKEND == "tensorflow":
+        monkeypatch.setattr("nbhelpers.backends.tensorflow.LEAST_FUSED_SIZE", 0)
+
+
+@pytest.mark.skipif(BACKEND == "jax", reason="JAX compiles every step.")
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_train_compiles_with_xla_when_fit_would(jit_compile):
+    class Numbered(keras.layers.Layer):
+        def call(self, x):
+            return x + tf.strings.to_number(tf.strings.as_string(x))  # XLA has no strings.
+
+    model = keras.Sequential([keras.Input((4,)), Numbered(), keras.layers.Dense(1)])
+    model.compile("sgd", "mse", jit_compile=jit_compile)
+    refusal = pytest.raises(tf.errors.InvalidArgumentError, match="XLA")
+    with refusal if jit_compile else contextlib.nullcontext():
+        assert nbhelpers.train(model, BATCHES, 1).step == 1
 
 
 @pytest.mark.parametrize("optimizer", [partial(keras.optimizers.SGD, 0.1), nbhelpers.FusedAdam])
@@ -172,11 +191,16 @@ def test_each_replica_gets_its_share_of_a_hosts_batches():
     assert largest_difference(model.get_weights(), reference.get_weights()) < 1e-6
 
 
-@given(st.integers(0, 200), st.integers(1, 200), st.integers(1, 60))
-def test_calls_cover_the_steps_and_never_cross_an_execution(start, steps, longest):
-    sizes = _call_sizes(start, start + steps, longest)
-    by_execution = Counter(step // longest for step in range(start, start + steps))
-    assert sizes == list(by_execution.values())
+def test_calls_cover_the_steps_and_never_cross_an_execution_or_a_report(monkeypatch):
+    model, batches, sizes = tiny_model(), BATCHES(), []
+    device = mock.Mock(run=lambda count: sizes.append(count) or {})
+    monkeypatch.setattr(nbhelpers.backends.current(), "TrainSteps", lambda *_: device)
+    for start, steps, longest, every in np.random.default_rng(0).integers(1, 90, (30, 4)).tolist():
+        sizes.clear()
+        options = {"start_step": start, "steps_per_execution": longest, "report_every": every}
+        run = nbhelpers.train(model, lambda _: batches, start + steps, **options)
+        calls = Counter((n == 0, n // longest, (start + n) // every) for n in range(steps))
+        assert (sizes, run.warm_examples) == (list(calls.values()), 16 * (steps - 1))
 
 
 def test_a_seed_repeats_a_run_exactly():

@@ -1,1 +1,0 @@
-from nbhelpers.runtime.ownership import say as say
