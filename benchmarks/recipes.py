@@ -18,15 +18,17 @@ class Recipe(NamedTuple):
     backend: str
     tuned: bool = False  # nbhelpers.train and FusedAdam, instead of fit and Adam.
     steps_per_execution: int = 50
-    tfds_pipeline: str | None = None  # Instead of nbhelpers.training_batches.
+    reads_tfds: bool = False  # Instead of nbhelpers.training_batches.
+    jit_compile: bool | str = "auto"
 
 
 RECIPES = {
-    "textbook": Recipe("tensorflow", steps_per_execution=1, tfds_pipeline="textbook"),
-    "cached": Recipe("tensorflow", tfds_pipeline="cached"),
+    "textbook": Recipe("tensorflow", steps_per_execution=1, reads_tfds=True),
     "fit": Recipe("tensorflow"),
+    "fit_xla": Recipe("tensorflow", jit_compile=True),  # Keras allows it on one device only.
     "tuned": Recipe("tensorflow", tuned=True),
     "jax": Recipe("jax"),
+    "jax_single": Recipe("jax", steps_per_execution=1),
     "tuned_jax": Recipe("jax", tuned=True),
 }
 
@@ -74,9 +76,10 @@ def compete(name: str, replicas: int, options: Namespace, referee: Connection) -
             keras.losses.SparseCategoricalCrossentropy(from_logits=True),
             metrics=["accuracy"],
             steps_per_execution=fused_steps,
+            jit_compile=recipe.jit_compile,
         )
-    if recipe.tfds_pipeline:
-        batches = _tfds_pipeline(recipe.tfds_pipeline, options)
+    if recipe.reads_tfds:
+        batches = _textbook_pipeline(options)
     else:
         x, y = mnist.x_train, mnist.y_train
         batches = nbhelpers.training_batches(x, y, options.batch_size, options.seed)
@@ -111,22 +114,14 @@ def _build_model(name: str) -> Any:
     return keras.Sequential(one_layer)
 
 
-def _tfds_pipeline(recipe: str, options: Namespace) -> Any:
+def _textbook_pipeline(options: Namespace) -> Any:
     import tensorflow as tf
 
     def scale(images: Any, labels: Any) -> Any:
         return tf.cast(images, tf.float32) / 255, labels
 
     examples, _ = load_tfds("mnist", "train")
-    if recipe == "textbook":
-        shuffled = examples.map(scale).shuffle(10_000, options.seed).repeat()
-        return shuffled.batch(options.batch_size)
-    shuffled = examples.cache().shuffle(10_000, options.seed).repeat()
-    return (
-        shuffled.batch(options.batch_size, drop_remainder=True)
-        .map(scale)
-        .prefetch(tf.data.AUTOTUNE)
-    )
+    return examples.map(scale).shuffle(10_000, options.seed).repeat().batch(options.batch_size)
 
 
 def _flops(net: Any, options: Namespace) -> float:

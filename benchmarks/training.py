@@ -18,10 +18,9 @@ from benchmarks.recipes import RECIPES, compete
 from nbhelpers.runtime.diagnosis import choose_backend
 from nbhelpers.runtime.machine import inspect_machine
 
-USUAL = {"recipes": ("textbook", "cached", "tuned", "jax", "tuned_jax"), "batch_size": 200}
+USUAL = {"batch_size": 200}
 # One Dense layer takes less time than a call from Python does, as small models do on a TPU.
-LIGHT = {"recipes": ("fit", "tuned", "jax", "tuned_jax"), "batch_size": 24, "steps_per_epoch": 1000}
-TUNED = [name for name, recipe in RECIPES.items() if recipe.tuned]
+LIGHT = {"batch_size": 24, "steps_per_epoch": 1000}
 
 
 def race(recipes: list[str], replicas: int, options: argparse.Namespace) -> list[dict[str, Any]]:
@@ -61,20 +60,26 @@ def race(recipes: list[str], replicas: int, options: argparse.Namespace) -> list
 
 
 def add_ratios(rows: list[dict[str, Any]]) -> None:
+    """Each tuned recipe against the fastest `fit` on its own backend, and the textbook's."""
     milliseconds = {row["recipe"]: row["median_ms"] for row in rows}
     peak = max(row["peak_flops"] or 0 for row in rows)
     for row in rows:
-        for tuned in milliseconds.keys() & TUNED:
-            row[f"{tuned}_speedup"] = row["median_ms"] / milliseconds[tuned]
+        ours = RECIPES[row["recipe"]]
+        if ours.tuned:
+            same_backend = [name for name in milliseconds if RECIPES[name].backend == ours.backend]
+            best_fit = min(milliseconds[name] for name in same_backend if not RECIPES[name].tuned)
+            row["against_best_fit"] = best_fit / row["median_ms"]
+            if "textbook" in same_backend:
+                row["against_textbook"] = milliseconds["textbook"] / row["median_ms"]
         row["share_of_peak"] = row["flops_a_step"] / (row["median_ms"] / 1000) / peak
 
 
 def as_table(rows: list[dict[str, Any]]) -> str:
-    headings = ["Model", "Device", "Recipe", "ms a step (range)", *(f"{name} is" for name in TUNED)]
-    headings += ["Compile, s", "Accuracy", "Of peak"]
+    headings = ["Model", "Device", "Recipe", "ms a step (range)", "Against the best fit"]
+    headings += ["Against the textbook", "Compile, s", "Accuracy", "Of peak"]
     table = [headings, ["---"] * len(headings)]
     for row in rows:
-        speedups = [row.get(f"{name}_speedup") for name in TUNED]
+        speedups = [row.get("against_best_fit"), row.get("against_textbook")]
         table.append(
             [
                 row["model"],
@@ -124,7 +129,11 @@ def main() -> None:
         print(f"Racing {backends[0]} alone: a TPU's library serves one backend.", file=sys.stderr)
     rows = []
     for each, replicas in itertools.product(races, [1] if accelerated else options.replicas):
-        recipes = [name for name in each.recipes if RECIPES[name].backend in backends]
+        recipes = [name for name, recipe in RECIPES.items() if recipe.backend in backends]
+        unsuited = {"textbook"} if each.model == "light" else set()
+        if accelerated or replicas > 1:
+            unsuited.add("fit_xla")
+        recipes = [name for name in recipes if name not in unsuited]
         heats = [[recipe] for recipe in recipes] if accelerated else [recipes]
         try:
             finished = [row for heat in heats for row in race(heat, replicas, each)]
