@@ -20,6 +20,7 @@ from nbhelpers.tools.kernel import execute
 from nbhelpers.tools.lessons import read_notebook
 
 NOTEBOOKS = Path(__file__).resolve().parents[1] / "notebooks"
+COLLAPSED = {"bookkeeping", "hide-input"}  # Tags of the cells that a reader need not see.
 METADATA = {
     "kernelspec": {"display_name": "Python 3", "language": "python", "name": "python3"},
     "language_info": {"name": "python"},
@@ -37,6 +38,8 @@ def build(twin: Path, force: bool) -> None:
     for number, cell in enumerate(notebook.cells):
         cell.id = f"cell-{number}"
         cell.metadata = nbformat.from_dict({k: v for k, v in cell.metadata.items() if k == "tags"})
+        if COLLAPSED.intersection(cell.metadata.get("tags", [])):
+            cell.metadata["jupyter"] = {"source_hidden": True}
 
     executed = code_cells(read_notebook(stored)) if stored.exists() else []
     if force or [c.source for c in executed] != [c.source for c in code_cells(notebook)]:

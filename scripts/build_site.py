@@ -62,6 +62,8 @@ def lesson_page(lesson: Path) -> nbformat.NotebookNode:
         described = [each.metadata.get("image/png", {}).get("alt", "") for each in pictures]
         # MyST-NB takes alternative text from the cell, and not from each output.
         alt = " ".join(described).strip() or "A chart, which the text around it describes."
+        if "bookkeeping" in cell.metadata.get("tags", []):
+            cell.metadata["tags"].append("hide-input")
         cell.metadata["mystnb"] = {"image": {"alt": alt}}
     return notebook
 

@@ -39,7 +39,7 @@ def run_export(python, name, tmp_path, variables, *parameters):
 def test_a_wheel_and_a_git_url_both_carry_the_lessons(environment, tmp_path):
     assert run(sys.executable, "-m", "build", "--wheel", "-o", tmp_path, ROOT).returncode == 0
     python = environment("3.12", [str(next(tmp_path.glob("*.whl")))])
-    command = [python.with_name("nbhelpers"), "run", "0", "3"]
+    command = [python.with_name("nbhelpers"), "run", "0", "3", "14"]
     assert run(*command, cwd=tmp_path).returncode == 0
     assert run(python, "-m", "pip", "uninstall", "-y", "nbhelpers").returncode == 0
     assert run(python, "-m", "pip", "install", f"git+{ROOT.as_uri()}").returncode == 0

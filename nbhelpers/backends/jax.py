@@ -236,7 +236,7 @@ def _sparse_losses(model: Any, state: Any, batch: Any) -> dict[int, tuple[int, A
     """For each array of class numbers, by position: the count of classes, and one to ignore."""
     losses = [keras.losses.get(each) for each in keras.tree.flatten(model.loss)]
     function = keras.losses.sparse_categorical_crossentropy
-    options = {
+    options: dict[int, Any] = {
         at: {} if loss is function else loss.get_config()
         for at, loss in enumerate(losses)
         if loss is function or isinstance(loss, keras.losses.SparseCategoricalCrossentropy)

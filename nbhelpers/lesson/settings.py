@@ -16,7 +16,7 @@ from nbhelpers.lesson.parameters import ONLY_BY_NAME, OPTIONAL_TEXT, RULES, chec
 from nbhelpers.runtime import environment, ownership
 from nbhelpers.runtime.setup import setup
 
-DEFAULTS = {
+DEFAULTS: dict[str, Any] = {
     "device": "auto",
     "tpu_name": "local",
     "replicas": 8,

@@ -76,7 +76,8 @@ def train(
 
     def train_until(stop: int, interrupts: list[Any]) -> tuple[dict[str, float], float]:
         """Each call is queued before the last is read, so the device never waits for Python."""
-        began, ahead = time.perf_counter(), {}
+        began = time.perf_counter()
+        ahead: dict[str, Any] = {}
         while run.step < stop and not interrupts:
             # Calls end where JAX's stacks of batches do.
             left_in_stack = steps_per_execution - (run.step - start_step) % steps_per_execution

@@ -24,14 +24,18 @@ accelerator in the notebook's settings, and turn on Internet.
 **The outputs stored in this course come from a CPU.** The TPU code is real, but its authors have
 never run it on a TPU.
 
-## The course's two cells
+## The program
 
-Every lesson starts with its parameters and a set-up cell. The program below needs neither. Here
-they only let the course run offline, on a sample of the data, and split a CPU into several
-**logical devices** that stand in for chips. A **device** is anything that Keras can compute on.
+It learns to read MNIST's handwritten digits. Four things in it are there for the TPU, and they are
+numbered. The rest is the Keras that you know.
+
+Run the two collapsed cells above it too. The program needs neither, but they let the course run it
+offline on a sample of the data, and split a CPU into several **logical devices** that stand in for
+chips. A **device** is anything that Keras can compute on.
 """
 
-# %% tags=["parameters"]
+# %% tags=["parameters", "hide-input"]
+# Parameters
 device = "auto"  # auto, tpu, gpu or cpu
 tpu_name = "local"  # JAX only drives the chips of the machine that it runs on
 replicas = 8  # Logical CPU devices, used when there is no accelerator
@@ -39,19 +43,14 @@ preset = "auto"  # quick (the sample, if the course is installed), full (a downl
 seed = 0  # The same seed repeats a CPU run
 output_dir = "outputs"  # Results go in a subfolder named after the lesson
 
-# %% tags=["setup"]
+# %% tags=["setup", "hide-input"]
+# Set-up
 import os
 from importlib import resources
-from types import SimpleNamespace
 
 import nbhelpers
 
-os.environ["JAX_NUM_CPU_DEVICES"] = str(replicas)
-nbhelpers.setup("jax", device, tpu_name, tf_data=False)  # Before JAX or Keras is imported.
-settings = nbhelpers.configure(  # Checks the parameters, and chooses the device.
-    "00_quickstart", device=device, tpu_name=tpu_name, replicas=replicas, preset=preset, seed=seed,
-    output_dir=output_dir,
-)  # fmt: skip
+settings = nbhelpers.start("00_quickstart", globals())  # Before Keras is imported.
 
 import keras
 
@@ -60,14 +59,6 @@ sample = resources.files("nbhelpers") / "samples" / "mnist.npz"
 if settings.preset == "quick" and sample.is_file():
     os.environ["MNIST_FILE"] = str(sample)
     print("The program will read the course's sample of MNIST, not all of it.")
-
-# %% [markdown]
-"""
-## The program
-
-It learns to read MNIST's handwritten digits. Three things in it are there for the TPU, and they
-are numbered. The rest is the Keras that you know.
-"""
 
 # %% tags=["recipe", "nbval-ignore-output"]
 import os
@@ -79,13 +70,14 @@ import numpy as np
 
 devices = keras.distribution.list_devices()
 keras.distribution.set_distribution(keras.distribution.DataParallel(devices=devices))  # 2.
+keras.config.disable_flash_attention()  # 3. In case your own model has attention.
 
 url = "https://storage.googleapis.com/tensorflow/tf-keras-datasets/mnist.npz"
 mnist = np.load(os.getenv("MNIST_FILE") or keras.utils.get_file(origin=url))
 x_train, x_test = (mnist[name].reshape(-1, 784) / np.float32(255) for name in ("x_train", "x_test"))
 print(f"Training on {len(x_train):,} images, with {', '.join(devices)}")
 
-batch_size = 256 // len(devices) * len(devices)  # 3. An equal share for each device,
+batch_size = 256 // len(devices) * len(devices)  # 4. An equal share for each device,
 rows = len(x_train) // batch_size * batch_size  # and no short batch at the end.
 
 model = keras.Sequential(
@@ -111,7 +103,10 @@ one. If they start with `cpu`, the same program will use a TPU when it has one.
    one that Colab's and Kaggle's TPUs come with, and it finds the chips by itself.
 2. **`DataParallel` uses every device.** It gives each a copy of the weights and a share of each
    batch, and keeps the copies equal. Set it before you build the model.
-3. **Every batch has one size.** A TPU runs a training step as a program that was compiled for one
+3. **Flash attention is off.** This model has no attention, but yours may. On a TPU, Keras gives
+   `MultiHeadAttention` a special kernel which, when there is no mask, can hide every later position
+   from each earlier one. Nothing warns you, so switch it off before you build a model.
+4. **Every batch has one size.** A TPU runs a training step as a program that was compiled for one
    shape of input. A short last batch would be compiled again, and one that does not divide among
    the devices is an error.
 
@@ -143,21 +138,6 @@ logits = np.log(probabilities + 1e-30)
 pictures, labels = x_test.reshape(-1, 28, 28), mnist["y_test"]
 nbhelpers.plots.predictions(pictures, labels, logits, list("0123456789"))
 
-source = "bundled sample" if os.getenv("MNIST_FILE") == str(sample) else ".npz file"
-results = nbhelpers.save_results(
-    settings,
-    data=SimpleNamespace(label=f"mnist ({source})", train_examples=len(x_train)),
-    test=nbhelpers.score(logits, labels),
-    model="quickstart",
-    replicas=len(devices),
-    batch_size=batch_size,
-    epochs=len(model.history.epoch),
-    steps_per_epoch=rows // batch_size,
-    steps=model.optimizer.iterations.numpy(),
-    history=model.history,
-    examples_per_second=timer.examples_per_second,
-)
-
 # %% [markdown]
 """
 ## Which lessons to take
@@ -184,3 +164,21 @@ After either, take what you need. Lessons 6 to 11 and 14 run on both backends.
 | Fine-tune a pretrained language model | [Lesson 17](17_finetune_language_model.ipynb), on JAX |
 | Train on many machines | [Lesson 18](18_jax_multi_host.ipynb) on JAX, or [lesson 12](12_multi_worker.ipynb) on TensorFlow |
 """
+
+# %% tags=["bookkeeping"]
+# Bookkeeping: this run's figures go to results.json.
+source = "bundled sample" if os.getenv("MNIST_FILE") == str(sample) else ".npz file"
+results = nbhelpers.save_results(
+    settings,
+    data=f"mnist ({source})",
+    train_examples=len(x_train),
+    test=nbhelpers.score(logits, labels),
+    model="quickstart",
+    replicas=len(devices),
+    batch_size=batch_size,
+    epochs=len(model.history.epoch),
+    steps_per_epoch=rows // batch_size,
+    steps=model.optimizer.iterations.numpy(),
+    history=model.history,
+    examples_per_second=timer.examples_per_second,
+)

@@ -76,7 +76,9 @@ is not true.
   [Lesson 18](18_jax_multi_host.ipynb) has the commands that create and delete one.
 
 Every lesson opens with the same two cells. The first holds the parameters that you can change.
-The second prepares the runtime for them, and on Colab and Kaggle installs what is missing.
+The second checks them and prepares the runtime, and on Colab and Kaggle installs what is missing.
+After you change a parameter, run everything again from there. The last cell of a lesson, which is
+collapsed, only files the run's figures.
 """
 
 # %% tags=["parameters"]
@@ -90,11 +92,7 @@ output_dir = "outputs"  # Results go in a subfolder named after the lesson
 # %% tags=["setup"]
 import nbhelpers
 
-nbhelpers.setup("tensorflow", device, tpu_name)  # Before TensorFlow, JAX or Keras is imported.
-settings = nbhelpers.configure(  # Checks the parameters, and chooses the device.
-    "01_connect", device=device, tpu_name=tpu_name, replicas=replicas, preset=preset, seed=seed,
-    output_dir=output_dir,
-)  # fmt: skip
+settings = nbhelpers.start("01_connect", globals())  # Before Keras is imported.
 
 # %%
 import numpy as np
@@ -125,7 +123,7 @@ if settings.device == "tpu" and "topology" not in globals():
 # %% [markdown]
 """
 Without an accelerator, TensorFlow can present one CPU as several **logical devices**. The split
-must come before the first tensor is made, so `configure` has already done it, with this call:
+must come before the first tensor is made, so set-up has already done it, with this call:
 
 ```python
 cpu = tf.config.list_physical_devices("CPU")[0]
@@ -172,10 +170,6 @@ its inputs to **bfloat16**, a 16-bit format that keeps two or three decimal digi
 error = np.abs(product.numpy() - a @ b).max() / np.abs(a @ b).max()
 print("Within 1% of NumPy:", error < 0.01)
 
-results = nbhelpers.save_results(
-    settings, replicas=len(cores), product_device=product.device, product_error=error
-)
-
 # %% [markdown]
 """
 The other cores sat idle, and placing work by hand on each would be tedious. The next lesson hands
@@ -206,6 +200,9 @@ nbhelpers.exercises.check(product_on)
 def product_on(name, a, b):
     with tf.device(name):
         return tf.matmul(a, b)
+
+
+nbhelpers.exercises.check(product_on)
 ```
 
 </details>
@@ -261,3 +258,9 @@ print(f"Computed on {product.device}: {product[0, 0]:.0f}")
 
 Next: [2. One step on every core](02_strategy.ipynb).
 """
+
+# %% tags=["bookkeeping"]
+# Bookkeeping: this run's figures go to results.json.
+results = nbhelpers.save_results(
+    settings, replicas=len(cores), product_device=product.device, product_error=error
+)

@@ -21,11 +21,7 @@ output_dir = "outputs"  # Results go in a subfolder named after the lesson
 # %% tags=["setup"]
 import nbhelpers
 
-nbhelpers.setup("tensorflow", device, tpu_name)  # Before TensorFlow, JAX or Keras is imported.
-settings = nbhelpers.configure(  # Checks the parameters, and chooses the device.
-    "02_strategy", device=device, tpu_name=tpu_name, replicas=replicas, preset=preset, seed=seed,
-    output_dir=output_dir,
-)  # fmt: skip
+settings = nbhelpers.start("02_strategy", globals())  # Before Keras is imported.
 
 # %% [markdown]
 """
@@ -55,7 +51,7 @@ print(f"{type(strategy).__name__} with {strategy.num_replicas_in_sync} {settings
 
 # %% [markdown]
 """
-From the next lesson on, `nbhelpers.connect` stands for that cell.
+From the next lesson on, `settings.connect()` stands for that cell.
 
 All three strategies have the same methods, so the rest of your code need not care which it has.
 Each runs one copy of your computation, a **replica**, on each core. A single replica, as on Colab's
@@ -211,14 +207,6 @@ for size in (200, 960, 1024, 1200, 1600):
     steps, left_over = divmod(60_000, size)
     print(f"{size:>6}{size // 8:>8}{size // 8 % 8 == 0!s:>15}{steps:>7}{left_over:>11}")
 
-results = nbhelpers.save_results(
-    settings,
-    replicas=strategy.num_replicas_in_sync,
-    total=total,
-    gathered=gathered,
-    all_reduced=all_reduced,
-)
-
 # %% [markdown]
 """
 None meets all three. When the data is reshuffled for each epoch, different examples are left over
@@ -254,6 +242,9 @@ def sum_of_squares(strategy, batch):
         return strategy.reduce("SUM", squares, axis=0)
 
     return everywhere(batch)
+
+
+nbhelpers.exercises.check(sum_of_squares)
 ```
 
 </details>
@@ -306,3 +297,13 @@ On JAX, [lesson 15](15_jax_custom_loop.ipynb) does this with a mesh and sharding
 
 Next: [3. Train with Keras fit](03_keras_fit.ipynb).
 """
+
+# %% tags=["bookkeeping"]
+# Bookkeeping: this run's figures go to results.json.
+results = nbhelpers.save_results(
+    settings,
+    replicas=strategy.num_replicas_in_sync,
+    total=total,
+    gathered=gathered,
+    all_reduced=all_reduced,
+)

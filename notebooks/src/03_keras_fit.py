@@ -57,12 +57,7 @@ steps_per_execution = None  # Steps in one call to the device
 # %% tags=["setup"]
 import nbhelpers
 
-nbhelpers.setup("tensorflow", device, tpu_name)  # Before TensorFlow, JAX or Keras is imported.
-settings = nbhelpers.configure(  # Checks the parameters, and chooses the device.
-    "03_keras_fit", device=device, tpu_name=tpu_name, replicas=replicas, preset=preset, seed=seed,
-    output_dir=output_dir, model=model, epochs=epochs, steps_per_epoch=steps_per_epoch,
-    batch_size=batch_size, learning_rate=learning_rate, steps_per_execution=steps_per_execution,
-)  # fmt: skip
+settings = nbhelpers.start("03_keras_fit", globals())  # Before Keras is imported.
 
 # %%
 import math
@@ -73,7 +68,7 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 
-strategy = nbhelpers.connect(settings.device, tpu_name, replicas)  # As lesson 2 wrote it out.
+strategy = settings.connect()  # As lesson 2 wrote it out.
 
 # %% [markdown]
 """
@@ -118,15 +113,18 @@ def scale(images, labels):
     return tf.cast(images, tf.float32) / 255, tf.cast(labels, tf.int32)
 
 
-train_batches = (
-    examples.cache()  # Read and decode once.
-    .shuffle(mnist.train_examples, seed=seed)
-    .repeat()
-    .batch(plan.batch_size, drop_remainder=True)
-    .map(scale)
-    .prefetch(tf.data.AUTOTUNE)  # Prepare the next batch during this step.
-)
-print("Every batch of images has the shape", train_batches.element_spec[0].shape)
+def endless_batches(size):
+    return (
+        examples.cache()  # Read and decode once.
+        .shuffle(mnist.train_examples, seed=seed)
+        .repeat()
+        .batch(size, drop_remainder=True)
+        .map(scale)
+        .prefetch(tf.data.AUTOTUNE)  # Prepare the next batch during this step.
+    )
+
+
+print("Every batch of images has the shape", endless_batches(plan.batch_size).element_spec[0].shape)
 
 # %% [markdown]
 """
@@ -191,18 +189,21 @@ Variables are mirrored only if they are made in the strategy's scope, and three 
 variables: the model, the optimizer and the metrics. So `compile` goes in the scope too.
 """
 
+
 # %%
-keras.utils.set_random_seed(seed)
-with strategy.scope():
-    net = small_cnn() if plan.model == "small_cnn" else nbhelpers.build_model(plan.model)
-    net.compile(
-        optimizer=plan.new_optimizer(),  # Such as keras.optimizers.Adam(0.003).
-        loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True),
-        weighted_metrics=["accuracy"],  # Plain `metrics` would count the padding.
-        steps_per_execution=plan.steps_per_execution,  # Explained below.
-        jit_compile=False,  # TPUStrategy compiles with XLA by itself.
-    )
-print(f"{plan.model} has {net.count_params():,} weights.")
+def compiled_model():
+    keras.utils.set_random_seed(seed)
+    with strategy.scope():
+        net = small_cnn() if plan.model == "small_cnn" else nbhelpers.build_model(plan.model)
+        net.compile(
+            optimizer=plan.new_optimizer(),  # Such as keras.optimizers.Adam(0.003).
+            loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+            weighted_metrics=["accuracy"],  # Plain `metrics` would count the padding.
+            steps_per_execution=plan.steps_per_execution,  # Explained below.
+            jit_compile=False,  # TPUStrategy compiles with XLA by itself.
+        )
+    return net
+
 
 # %% [markdown]
 """
@@ -210,16 +211,17 @@ print(f"{plan.model} has {net.count_params():,} weights.")
 
 `fit` itself is unchanged. We watch the test set as validation data, which is harmless only
 because we decide nothing by it. [Lesson 8](08_fashion_cnn.ipynb) makes a decision, and holds out
-a separate set for it.
+a separate set for it. The cell makes a new model, so running it again starts afresh.
 """
 
 # %% tags=["nbval-ignore-output"]
+net = compiled_model()
 timer = nbhelpers.EpochTimer(plan.batch_size)  # A callback that times the steps.
 history = net.fit(
-    train_batches,
+    endless_batches(plan.batch_size),
     epochs=plan.epochs,
     steps_per_epoch=plan.steps_per_epoch,
-    validation_data=test_batches,
+    validation_data=padded_batches(mnist.x_test, mnist.y_test, plan.batch_size),
     shuffle=False,  # The dataset shuffles itself.
     callbacks=[timer],
     verbose=2,
@@ -319,20 +321,6 @@ so it trains extra steps, silently, when they do not divide the epoch: ask for 6
 execution, and you get 100. The plan lowers the value to a divisor for that reason.
 """
 
-# %%
-results = nbhelpers.save_results(
-    settings,
-    plan,
-    mnist,
-    (test["loss"], test["accuracy"], test_examples),
-    steps=net.optimizer.iterations.numpy(),
-    examples_per_second=timer.examples_per_second,
-    history={name.replace("val_", "test_"): values for name, values in history.items()},
-    predicted_loss=nbhelpers.score(logits, mnist.y_test).loss,
-    padded_loss_ratios=loss_ratios,
-    light_step_microseconds=microseconds,
-)
-
 # %% [markdown]
 """
 ## Exercise
@@ -365,6 +353,9 @@ def ported(strategy, x, y, steps):
     size = 8 * strategy.num_replicas_in_sync
     examples = tf.data.Dataset.from_tensor_slices((x, y)).shuffle(1000).repeat()
     return net, examples.batch(size, drop_remainder=True)
+
+
+nbhelpers.exercises.check(ported)
 ```
 
 </details>
@@ -436,3 +427,21 @@ On JAX, this lesson is [lesson 13](13_keras_on_jax.ipynb).
 
 Next: [4. A custom training loop](04_custom_loop.ipynb).
 """
+
+# %% tags=["bookkeeping"]
+# Bookkeeping: this run's figures go to results.json.
+results = nbhelpers.save_results(
+    settings,
+    plan,
+    mnist,
+    (test["loss"], test["accuracy"], test_examples),
+    batch_size=timer.batch_size,  # What was trained, even if the plan has been made again since.
+    replicas=net.distribute_strategy.num_replicas_in_sync,
+    epochs=len(history["loss"]),
+    steps=net.optimizer.iterations.numpy(),
+    examples_per_second=timer.examples_per_second,
+    history={name.replace("val_", "test_"): values for name, values in history.items()},
+    predicted_loss=nbhelpers.score(logits, mnist.y_test).loss,
+    padded_loss_ratios=loss_ratios,
+    light_step_microseconds=microseconds,
+)

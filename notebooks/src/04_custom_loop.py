@@ -26,12 +26,7 @@ steps_per_execution = None  # Unused here: this loop takes one step in each call
 # %% tags=["setup"]
 import nbhelpers
 
-nbhelpers.setup("tensorflow", device, tpu_name)  # Before TensorFlow, JAX or Keras is imported.
-settings = nbhelpers.configure(  # Checks the parameters, and chooses the device.
-    "04_custom_loop", device=device, tpu_name=tpu_name, replicas=replicas, preset=preset, seed=seed,
-    output_dir=output_dir, model=model, epochs=epochs, steps_per_epoch=steps_per_epoch,
-    batch_size=batch_size, learning_rate=learning_rate, steps_per_execution=steps_per_execution,
-)  # fmt: skip
+settings = nbhelpers.start("04_custom_loop", globals())  # Before Keras is imported.
 
 # %%
 import time
@@ -39,7 +34,7 @@ import time
 import keras
 import tensorflow as tf
 
-strategy = nbhelpers.connect(settings.device, tpu_name, replicas)
+strategy = settings.connect()
 
 # %%
 mnist = nbhelpers.load_data("mnist", settings.preset)
@@ -78,9 +73,8 @@ def replayable_batches(images, labels, size, seed, start_step=0):
 
 # %%
 train_batches = replayable_batches(mnist.x_train, mnist.y_train, plan.batch_size, seed)
-test_batches = nbhelpers.evaluation_batches(
-    mnist.x_test, mnist.y_test, plan.batch_size
-)  # Lesson 3.
+# Padded to one shape, as in lesson 3.
+test_batches = nbhelpers.evaluation_batches(mnist.x_test, mnist.y_test, plan.batch_size)
 
 from_100 = replayable_batches(mnist.x_train, mnist.y_train, plan.batch_size, seed, start_step=100)
 print("Step 100's labels, by reading up to it:", next(iter(train_batches.skip(100)))[1][:8].numpy())
@@ -301,22 +295,6 @@ training at eight times your learning rate. The same goes for a plain mean in a 
 `compute_loss`.
 """
 
-# %%
-warm = seconds[1:]
-results = nbhelpers.save_results(
-    settings,
-    plan,
-    mnist,
-    test,
-    steps=optimizer.iterations.numpy(),
-    steps_per_execution=1,
-    examples_per_second=plan.batch_size * len(warm) / sum(warm) if warm else None,
-    history=dict(enumerate(losses, 1)),
-    replica_weight_gap=gap,
-    batch_norm_weight_gap=batch_norm_gap,
-    plain_mean_loss_ratio=wrong_loss / loss_on_one,
-)
-
 # %% [markdown]
 """
 ## Exercise
@@ -358,6 +336,9 @@ def mended_step(strategy, net, optimizer):
         strategy.run(train_step, args=batch)
 
     return step
+
+
+nbhelpers.exercises.check(mended_step)
 ```
 
 </details>
@@ -441,3 +422,20 @@ On JAX the plain mean is the right loss, and [lesson 15](15_jax_custom_loop.ipyn
 
 Next: [5. Many steps in one call](05_multi_step.ipynb).
 """
+
+# %% tags=["bookkeeping"]
+# Bookkeeping: this run's figures go to results.json.
+warm = seconds[1:]
+results = nbhelpers.save_results(
+    settings,
+    plan,
+    mnist,
+    test,
+    steps=optimizer.iterations.numpy(),
+    steps_per_execution=1,
+    examples_per_second=plan.batch_size * len(warm) / sum(warm) if warm else None,
+    history=dict(enumerate(losses, 1)),
+    replica_weight_gap=gap,
+    batch_norm_weight_gap=batch_norm_gap,
+    plain_mean_loss_ratio=wrong_loss / loss_on_one,
+)

@@ -28,12 +28,7 @@ steps_per_execution = None  # Steps in one call to the device
 # %% tags=["setup"]
 import nbhelpers
 
-nbhelpers.setup("tensorflow", device, tpu_name)  # Before TensorFlow, JAX or Keras is imported.
-settings = nbhelpers.configure(  # Checks the parameters, and chooses the device.
-    "05_multi_step", device=device, tpu_name=tpu_name, replicas=replicas, preset=preset, seed=seed,
-    output_dir=output_dir, model=model, epochs=epochs, steps_per_epoch=steps_per_epoch,
-    batch_size=batch_size, learning_rate=learning_rate, steps_per_execution=steps_per_execution,
-)  # fmt: skip
+settings = nbhelpers.start("05_multi_step", globals())  # Before Keras is imported.
 
 # %%
 import math
@@ -43,7 +38,7 @@ from functools import partial
 import keras
 import tensorflow as tf
 
-strategy = nbhelpers.connect(settings.device, tpu_name, replicas)
+strategy = settings.connect()
 
 # %%
 mnist = nbhelpers.load_data("mnist", settings.preset)
@@ -158,17 +153,17 @@ for kind, convert in (("Python numbers", int), ("tensors", tf.constant)):
 ## How many steps in a call?
 
 Now we can try any count without tracing again. As in lesson 3, a CPU's slow arithmetic would hide
-the cost of a call, so we time the same loop around a light step: one dense layer, and on a CPU one
-replica.
+the cost of a call, so we time the same loop around a light step: one dense layer, and on a CPU
+the default strategy, which has a single device. A `MirroredStrategy` would hide the cost too, even
+with one replica: handing a batch to its replicas takes longer than so light a step.
 """
 
 # %%
-racer = nbhelpers.cpu_strategy(1) if settings.device == "cpu" else strategy
+racer = tf.distribute.get_strategy() if settings.device == "cpu" else strategy
 light_size = 8 * racer.num_replicas_in_sync
 light_batches = nbhelpers.training_batches(mnist.x_train, mnist.y_train, light_size, seed)
-light_iterator = iter(
-    racer.experimental_distribute_dataset(light_batches.take(50).cache().repeat())
-)
+light_batches = light_batches.take(50).cache().repeat()
+light_iterator = iter(racer.experimental_distribute_dataset(light_batches))
 
 with racer.scope():
     light = keras.Sequential(
@@ -196,35 +191,51 @@ def light_steps(iterator, count):
 
 # %% [markdown]
 """
-Every measurement trains 256 steps. A call to a TPU only *queues* the work and returns, so a clock
+Every measurement trains 1,024 steps. A call to a TPU only *queues* the work and returns, so a clock
 that stops then has timed nothing. `time_call` reads the result first, which waits for the device.
-The counts take turns, and each keeps its best time.
+
+`fit` runs the same race on a copy of the model, with each count as its `steps_per_execution`. All
+take turns, and each keeps its best time.
 """
 
 
 # %%
-def train_256_steps(count):
-    for _ in range(256 // count):
+def with_our_loop(count):
+    for _ in range(1024 // count):
         loss = light_steps(light_iterator, tf.constant(count))
     return loss
 
 
-microseconds = dict.fromkeys((1, 2, 4, 16, 64, 256), math.inf)
-for _ in range(7):
-    for count in microseconds:
-        seconds = nbhelpers.time_call(partial(train_256_steps, count))
-        microseconds[count] = min(microseconds[count], 1e6 * seconds / 256)
+def with_fit(copy):
+    return copy.fit(light_batches, steps_per_epoch=1024, shuffle=False, verbose=0).history
+
+
+runners = {}
+for count in (1, 4, 16, 64, 256):
+    with racer.scope():
+        copy = keras.models.clone_model(light)
+        cross_entropy = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        copy.compile("sgd", cross_entropy, steps_per_execution=count)
+    runners["our loop", count] = partial(with_our_loop, count)
+    runners["fit", count] = partial(with_fit, copy)
+
+microseconds = {"our loop": {}, "fit": {}}
+for _ in range(3):
+    for (way, count), runner in runners.items():
+        this_time = 1e6 * nbhelpers.time_call(runner) / 1024
+        microseconds[way][count] = min(microseconds[way].get(count, math.inf), this_time)
 
 title = "A light step, by the steps in a call"
-nbhelpers.plots.lines(
-    {"time": microseconds}, title, "steps in a call", "microseconds a step", log="x"
-)
+nbhelpers.plots.lines(microseconds, title, "steps in a call", "microseconds a step", log="x")
 
 # %% [markdown]
 """
 Each call has a fixed cost, which its steps share. So the time falls steeply at first, and then
 levels off at the cost of the step itself. A few dozen steps in a call win nearly all there is to
 win, and the faster the device, the more that is.
+
+`fit` pays more for a call, because it also runs its callbacks. With many steps in a call the two
+come close, since `fit` then runs a loop like ours. So write your own for control, and not for speed.
 
 ## Train
 
@@ -248,21 +259,6 @@ nbhelpers.plots.lines({"loss": losses}, "Training loss: one point a call", "step
 # %%
 print(f"Trained {int(optimizer.iterations.numpy())} steps.")
 print(f"many_steps was traced {many_steps.experimental_get_tracing_count()} time(s) in all.")
-
-first = min(finished_at)  # Speed is counted from the end of the first call.
-warm_seconds = finished_at[step] - finished_at[first]
-results = nbhelpers.save_results(
-    settings,
-    plan,
-    mnist,
-    test,
-    steps=optimizer.iterations.numpy(),
-    examples_per_second=(step - first) * plan.batch_size / warm_seconds if warm_seconds else None,
-    light_step_microseconds=microseconds,
-    history=losses,
-    loop_weight_gap=gap,
-    traces=traces | {"many_steps": many_steps.experimental_get_tracing_count()},
-)
 
 # %% [markdown]
 """
@@ -319,6 +315,9 @@ def worst_of_many(strategy, train_step):
         return worst
 
     return run
+
+
+nbhelpers.exercises.check(worst_of_many)
 ```
 
 </details>
@@ -406,3 +405,21 @@ On JAX the loop is `lax.scan`, as [lesson 15](15_jax_custom_loop.ipynb) shows.
 
 Next: [6. Predict on a CPU](06_cpu_inference.ipynb).
 """
+
+# %% tags=["bookkeeping"]
+# Bookkeeping: this run's figures go to results.json.
+first = min(finished_at)  # Speed is counted from the end of the first call.
+warm_seconds = finished_at[step] - finished_at[first]
+results = nbhelpers.save_results(
+    settings,
+    plan,
+    mnist,
+    test,
+    steps=optimizer.iterations.numpy(),
+    examples_per_second=(step - first) * plan.batch_size / warm_seconds if warm_seconds else None,
+    light_step_microseconds=microseconds["our loop"],
+    fit_microseconds=microseconds["fit"],
+    history=losses,
+    loop_weight_gap=gap,
+    traces=traces | {"many_steps": many_steps.experimental_get_tracing_count()},
+)

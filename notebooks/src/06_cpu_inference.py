@@ -9,7 +9,7 @@ You will train with a static batch, move the weights to a flexible model, export
 and load both in a fresh process. The `quick` preset takes under a minute on a CPU.
 
 From here on, most lessons run on either Keras **backend**, TensorFlow or JAX, with the same
-cells. `connect` returns a strategy on the first and a `DataParallel` distribution on the second
+cells. `settings.connect()` returns a strategy on the first and a `DataParallel` distribution on the second
 ([lesson 13](13_keras_on_jax.ipynb)), and both have a `scope()` to build and train in. To change
 `backend`, restart the kernel.
 """
@@ -32,13 +32,7 @@ steps_per_execution = None  # Steps in one call to the device
 # %% tags=["setup"]
 import nbhelpers
 
-nbhelpers.setup(backend, device, tpu_name)  # Before TensorFlow, JAX or Keras is imported.
-settings = nbhelpers.configure(  # Checks the parameters, and chooses the device.
-    "06_cpu_inference", backend=backend, device=device, tpu_name=tpu_name, replicas=replicas,
-    preset=preset, seed=seed, output_dir=output_dir, model=model, epochs=epochs,
-    steps_per_epoch=steps_per_epoch, batch_size=batch_size, learning_rate=learning_rate,
-    steps_per_execution=steps_per_execution,
-)  # fmt: skip
+settings = nbhelpers.start("06_cpu_inference", globals())  # Before Keras is imported.
 
 # %%
 import json
@@ -46,7 +40,7 @@ import json
 import keras
 import numpy as np
 
-strategy = nbhelpers.connect(settings.device, tpu_name, replicas)
+strategy = settings.connect()
 
 # %%
 mnist = nbhelpers.load_data("mnist", settings.preset)
@@ -259,18 +253,6 @@ with keras.device("cpu"):
 nbhelpers.plots.confusion_matrix(mnist.y_test, logits.argmax(axis=1), mnist.class_names)
 nbhelpers.plots.predictions(mnist.x_test, mnist.y_test, logits, mnist.class_names, mistakes=16)
 
-results = nbhelpers.save_results(
-    settings,
-    plan,
-    mnist,
-    (test_loss, test_accuracy, len(images)),
-    steps=net.optimizer.iterations.numpy(),
-    examples_per_second=timer.examples_per_second,
-    history=net.history,
-    prediction_gaps=gaps,
-    latency_ms=latency,
-)
-
 # %% [markdown]
 """
 ## Exercise
@@ -295,6 +277,9 @@ nbhelpers.exercises.check(read_digit)
 def read_digit(net, image):
     batch = image.reshape(1, 28, 28, 1).astype("float32") / 255
     return int(np.argmax(net(batch, training=False)))
+
+
+nbhelpers.exercises.check(read_digit)
 ```
 
 </details>
@@ -367,3 +352,17 @@ with tf.device("/CPU:0"):
 
 That completes the core of the course. Next: [7. Feed the device](07_input_pipeline.ipynb).
 """
+
+# %% tags=["bookkeeping"]
+# Bookkeeping: this run's figures go to results.json.
+results = nbhelpers.save_results(
+    settings,
+    plan,
+    mnist,
+    (test_loss, test_accuracy, len(images)),
+    steps=net.optimizer.iterations.numpy(),
+    examples_per_second=timer.examples_per_second,
+    history=net.history,
+    prediction_gaps=gaps,
+    latency_ms=latency,
+)

@@ -30,13 +30,7 @@ steps_per_execution = None  # Steps in one call to the device
 # %% tags=["setup"]
 import nbhelpers
 
-nbhelpers.setup(backend, device, tpu_name)  # Before TensorFlow, JAX or Keras is imported.
-settings = nbhelpers.configure(  # Checks the parameters, and chooses the device.
-    "07_input_pipeline", backend=backend, device=device, tpu_name=tpu_name, replicas=replicas,
-    preset=preset, seed=seed, output_dir=output_dir, model=model, epochs=epochs,
-    steps_per_epoch=steps_per_epoch, batch_size=batch_size, learning_rate=learning_rate,
-    steps_per_execution=steps_per_execution,
-)  # fmt: skip
+settings = nbhelpers.start("07_input_pipeline", globals())  # Before Keras is imported.
 
 # %%
 import time
@@ -45,7 +39,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-strategy = nbhelpers.connect(settings.device, tpu_name, replicas)
+strategy = settings.connect()
 
 # %%
 mnist = nbhelpers.load_data("mnist", settings.preset)
@@ -252,9 +246,7 @@ def host_dataset(context):
 # %% [markdown]
 """
 `nbhelpers.train` runs any compiled model's own step, many to a call: it is lesson 5's loop on
-TensorFlow, and [lesson 15](15_jax_custom_loop.ipynb)'s on JAX. `FusedAdam` is Adam with each
-update done by one op instead of a dozen. That is faster on TensorFlow on a CPU. On a TPU and on JAX
-it changes nothing, since the compiler merges those ops anyway.
+TensorFlow, and [lesson 15](15_jax_custom_loop.ipynb)'s on JAX.
 """
 
 # %% tags=["nbval-ignore-output"]
@@ -262,7 +254,7 @@ keras.utils.set_random_seed(seed)
 with strategy.scope():
     net = nbhelpers.build_model(plan.model)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    net.compile(nbhelpers.FusedAdam(plan.learning_rate), loss)
+    net.compile(keras.optimizers.Adam(plan.learning_rate), loss)
 
 batches = strategy.distribute_datasets_from_function(host_dataset)
 run = nbhelpers.train(
@@ -313,7 +305,7 @@ and leave out the first two, which include the tracing.
 """
 
 # %%
-logdir, trained_steps = settings.folder / "profile", net.optimizer.iterations.numpy()
+logdir = settings.folder / "profile"
 
 
 def record_the_last_four(run):
@@ -325,20 +317,6 @@ nbhelpers.train(net, batches, 6, report_every=1, on_report=record_the_last_four)
 tf.profiler.experimental.stop()
 profile_bytes = max(logdir.rglob("*.xplane.pb")).stat().st_size
 print("A profile was written:", profile_bytes > 0)
-
-results = nbhelpers.save_results(
-    settings,
-    plan,
-    mnist,
-    test,
-    steps=trained_steps,
-    history=run,
-    examples_per_second=run.examples_per_second,
-    pipeline_examples_per_second=speeds,
-    percent_waiting=waiting,
-    same_batches=same_batches,
-    profile_bytes=profile_bytes,
-)
 
 # %% [markdown]
 """
@@ -375,6 +353,9 @@ nbhelpers.exercises.check(pipeline)
 def pipeline(examples, size):
     shuffled = examples.cache().shuffle(10_000).repeat()
     return shuffled.batch(size, drop_remainder=True).prefetch(tf.data.AUTOTUNE)
+
+
+nbhelpers.exercises.check(pipeline)
 ```
 
 </details>
@@ -390,3 +371,19 @@ def pipeline(examples, size):
 
 Next: [8. Comparing devices fairly](08_fashion_cnn.ipynb).
 """
+
+# %% tags=["bookkeeping"]
+# Bookkeeping: this run's figures go to results.json.
+results = nbhelpers.save_results(
+    settings,
+    plan,
+    mnist,
+    test,
+    steps=run.step,
+    history=run,
+    examples_per_second=run.examples_per_second,
+    pipeline_examples_per_second=speeds,
+    percent_waiting=waiting,
+    same_batches=same_batches,
+    profile_bytes=profile_bytes,
+)

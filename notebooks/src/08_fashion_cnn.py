@@ -30,14 +30,7 @@ compare_with = None  # A folder of results files from other runs of this lesson
 # %% tags=["setup"]
 import nbhelpers
 
-nbhelpers.setup(backend, device, tpu_name)  # Before TensorFlow, JAX or Keras is imported.
-settings = nbhelpers.configure(  # Checks the parameters, and chooses the device.
-    "08_fashion_cnn", backend=backend, device=device, tpu_name=tpu_name, replicas=replicas,
-    preset=preset, seed=seed, output_dir=output_dir, model=model, epochs=epochs,
-    steps_per_epoch=steps_per_epoch, batch_size=batch_size, learning_rate=learning_rate,
-    steps_per_execution=steps_per_execution, target_accuracy=target_accuracy,
-    compare_with=compare_with,
-)  # fmt: skip
+settings = nbhelpers.start("08_fashion_cnn", globals())  # Before Keras is imported.
 
 # %%
 import shutil
@@ -47,7 +40,7 @@ import keras
 import numpy as np
 from keras import layers
 
-strategy = nbhelpers.connect(settings.device, tpu_name, replicas)
+strategy = settings.connect()
 
 # %% [markdown]
 """
@@ -105,7 +98,7 @@ def new_model(rate):
         is_ours = plan.model == "fashion_cnn_small"
         net = fashion_cnn_small() if is_ours else nbhelpers.build_model(plan.model)
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-        net.compile(nbhelpers.FusedAdam(rate), loss)
+        net.compile(keras.optimizers.Adam(rate), loss)
     return net
 
 
@@ -277,26 +270,8 @@ report = nbhelpers.preflight(net, "v5e-1", plan.batch_size, method="estimate")
 estimate = plan.batch_size / report.estimated_step_seconds
 
 # %% tags=["nbval-ignore-output"]
-results = nbhelpers.save_results(
-    settings,
-    plan,
-    fashion,
-    scores["test"],
-    steps=net.optimizer.iterations.numpy(),
-    examples_per_second=run.examples_per_second,
-    train_accuracy=scores["training"].accuracy,
-    validation_accuracy=scores["validation"].accuracy,
-    validation_loss=scores["validation"].loss,
-    history={
-        step: {"loss": loss, "val_loss": validation_losses[step]}
-        for step, loss in run.losses.items()
-    },
-    activation_mib=memory,
-    estimated_step_ms=step_ms,
-    estimated_examples_per_second=estimate,
-    bfloat16_largest_shift=shift.max(),
-    bfloat16_changed_fraction=changed / len(labels),
-)
+speed = run.examples_per_second
+results = nbhelpers.save_results(settings, plan, fashion, scores["test"], examples_per_second=speed)
 runs = settings.folder / "runs"
 runs.mkdir(exist_ok=True)
 keys = ("backend", "device", "chip", "replicas", "model", "batch_size", "preset")
@@ -348,6 +323,9 @@ nbhelpers.exercises.check(in_bfloat16)
 def in_bfloat16(classes):
     hidden = keras.layers.Dense(128, "relu", dtype="mixed_bfloat16")
     return keras.Sequential([keras.Input((64,)), hidden, keras.layers.Dense(classes)])
+
+
+nbhelpers.exercises.check(in_bfloat16)
 ```
 
 </details>
@@ -363,3 +341,27 @@ def in_bfloat16(classes):
 
 Next: [9. Sequences and large batches](09_imdb_lstm.ipynb).
 """
+
+# %% tags=["bookkeeping"]
+# Bookkeeping: this run's figures go to results.json.
+results = nbhelpers.save_results(
+    settings,
+    plan,
+    fashion,
+    scores["test"],
+    steps=net.optimizer.iterations.numpy(),
+    examples_per_second=run.examples_per_second,
+    train_accuracy=scores["training"].accuracy,
+    validation_accuracy=scores["validation"].accuracy,
+    validation_loss=scores["validation"].loss,
+    history={
+        step: {"loss": loss, "val_loss": validation_losses[step]}
+        for step, loss in run.losses.items()
+    },
+    activation_mib=memory,
+    estimated_step_ms=step_ms,
+    estimated_examples_per_second=estimate,
+    bfloat16_largest_shift=shift.max(),
+    bfloat16_changed_fraction=changed / len(labels),
+)
+kept = shutil.copy(settings.folder / "results.json", runs / f"{file_name}.json")

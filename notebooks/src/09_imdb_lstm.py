@@ -27,13 +27,7 @@ steps_per_execution = None  # Steps in one call to the device
 # %% tags=["setup"]
 import nbhelpers
 
-nbhelpers.setup(backend, device, tpu_name)  # Before TensorFlow, JAX or Keras is imported.
-settings = nbhelpers.configure(  # Checks the parameters, and chooses the device.
-    "09_imdb_lstm", backend=backend, device=device, tpu_name=tpu_name, replicas=replicas,
-    preset=preset, seed=seed, output_dir=output_dir, model=model, epochs=epochs,
-    steps_per_epoch=steps_per_epoch, batch_size=batch_size, learning_rate=learning_rate,
-    steps_per_execution=steps_per_execution,
-)  # fmt: skip
+settings = nbhelpers.start("09_imdb_lstm", globals())  # Before Keras is imported.
 
 # %%
 import json
@@ -45,7 +39,7 @@ import keras
 import numpy as np
 import tensorflow as tf  # noqa: F401 (for the exercise)
 
-strategy = nbhelpers.connect(settings.device, tpu_name, replicas)
+strategy = settings.connect()
 
 # %%
 imdb = nbhelpers.load_data("imdb_reviews", settings.preset)
@@ -159,7 +153,7 @@ def train_lstm(size, steps, rate):
     rows = replace(plan, batch_size=size).input_batch_size
     with strategy.scope():
         net = imdb_lstm(rows)
-        net.compile(nbhelpers.FusedAdam(rate), keras.losses.BinaryCrossentropy(from_logits=True))
+        net.compile(keras.optimizers.Adam(rate), keras.losses.BinaryCrossentropy(from_logits=True))
     run = nbhelpers.train(
         net,
         datasets[size],
@@ -229,22 +223,6 @@ with keras.device("cpu"):
 for sentence, probability in zip(sentences, positive, strict=True):
     print(f"{probability:4.0%} positive: {sentence}")
 
-# %%
-with keras.device("cpu"):
-    reloaded_logits = nbhelpers.predict(reader, encode(imdb.x_test, saved_vocabulary), 100)
-
-results = nbhelpers.save_results(
-    settings,
-    plan,
-    imdb,
-    scores[main],
-    steps=nets[main].optimizer.iterations.numpy(),
-    examples_per_second=max(run.examples_per_second or 0 for run in runs.values()) or None,
-    history=runs[main],
-    accuracies=accuracies,
-    reloaded_accuracy=nbhelpers.score(reloaded_logits, imdb.y_test).accuracy,
-)
-
 # %% [markdown]
 """
 ## Exercise
@@ -274,6 +252,9 @@ def fixed_batches(reviews, length, size):
         return tf.ensure_shape(padded[-length:], [length])
 
     return reviews.map(fit_to_length).batch(size, drop_remainder=True)
+
+
+nbhelpers.exercises.check(fixed_batches)
 ```
 
 </details>
@@ -289,3 +270,20 @@ def fixed_batches(reviews, length, size):
 
 Next: [10. Preflight](10_preflight.ipynb).
 """
+
+# %% tags=["bookkeeping"]
+# Bookkeeping: this run's figures go to results.json.
+with keras.device("cpu"):
+    reloaded_logits = nbhelpers.predict(reader, encode(imdb.x_test, saved_vocabulary), 100)
+
+results = nbhelpers.save_results(
+    settings,
+    plan,
+    imdb,
+    scores[main],
+    steps=nets[main].optimizer.iterations.numpy(),
+    examples_per_second=max(run.examples_per_second or 0 for run in runs.values()) or None,
+    history=runs[main],
+    accuracies=accuracies,
+    reloaded_accuracy=nbhelpers.score(reloaded_logits, imdb.y_test).accuracy,
+)

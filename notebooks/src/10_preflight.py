@@ -30,11 +30,7 @@ preflight_method = "auto"  # For the last check: estimate, compile or auto (comp
 # %% tags=["setup"]
 import nbhelpers
 
-nbhelpers.setup(backend, device, tpu_name)  # Before TensorFlow, JAX or Keras is imported.
-settings = nbhelpers.configure(  # Checks the parameters, and chooses the device.
-    "10_preflight", backend=backend, device=device, tpu_name=tpu_name, replicas=replicas,
-    preset=preset, seed=seed, output_dir=output_dir, preflight_method=preflight_method,
-)  # fmt: skip
+settings = nbhelpers.start("10_preflight", globals())  # Before Keras is imported.
 
 # %%
 from functools import partial
@@ -360,24 +356,6 @@ after `make compiler`. Anywhere else it estimates. The report's `evidence` says 
 second = tpu_check.preflight(one_hidden_layer(1024), "v5e-8", 1024, method=preflight_method)
 print(f"It {second.verdict}, and its memory was {second.evidence}.")
 
-# %%
-results = nbhelpers.save_results(
-    settings,
-    failed=failed.to_dict(),
-    mended=mended.to_dict(),
-    tidy=tidy.to_dict(),
-    too_big=too_big.to_dict(),
-    accumulated=accumulated.to_dict(),
-    second_opinion=second.to_dict(),
-    bounds={name: {size: r.bound for size, r in by.items()} for name, by in reports.items()},
-    estimated_microseconds={
-        name: {size: 1e6 * r.estimated_step_seconds / size for size, r in by_size.items()}
-        for name, by_size in reports.items()
-    },
-    estimated_hours=hours,
-    memory_errors={n: r.hbm_bytes / recorded[n]["hbm_bytes"] - 1 for n, r in estimates.items()},
-)
-
 # %% [markdown]
 """
 ## Exercise
@@ -408,6 +386,9 @@ def made_to_fit(examples):
     net = keras.Sequential([keras.Input((2048, 64)), *wide, layers.GlobalAveragePooling1D()])
     net.compile(keras.optimizers.Adam(gradient_accumulation_steps=examples // 128), "mse")
     return net, 128
+
+
+nbhelpers.exercises.check(made_to_fit)
 ```
 
 </details>
@@ -426,3 +407,22 @@ def made_to_fit(examples):
 
 Next: [11. Survive a lost runtime](11_checkpoints.ipynb).
 """
+
+# %% tags=["bookkeeping"]
+# Bookkeeping: this run's figures go to results.json.
+results = nbhelpers.save_results(
+    settings,
+    failed=failed.to_dict(),
+    mended=mended.to_dict(),
+    tidy=tidy.to_dict(),
+    too_big=too_big.to_dict(),
+    accumulated=accumulated.to_dict(),
+    second_opinion=second.to_dict(),
+    bounds={name: {size: r.bound for size, r in by.items()} for name, by in reports.items()},
+    estimated_microseconds={
+        name: {size: 1e6 * r.estimated_step_seconds / size for size, r in by_size.items()}
+        for name, by_size in reports.items()
+    },
+    estimated_hours=hours,
+    memory_errors={n: r.hbm_bytes / recorded[n]["hbm_bytes"] - 1 for n, r in estimates.items()},
+)

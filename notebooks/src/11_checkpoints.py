@@ -28,13 +28,7 @@ checkpoint_dir = None  # A folder, on Drive or gs://, to save in and resume from
 # %% tags=["setup"]
 import nbhelpers
 
-nbhelpers.setup(backend, device, tpu_name)  # Before TensorFlow, JAX or Keras is imported.
-settings = nbhelpers.configure(  # Checks the parameters, and chooses the device.
-    "11_checkpoints", backend=backend, device=device, tpu_name=tpu_name, replicas=replicas,
-    preset=preset, seed=seed, output_dir=output_dir, model=model, epochs=epochs,
-    steps_per_epoch=steps_per_epoch, batch_size=batch_size, learning_rate=learning_rate,
-    steps_per_execution=steps_per_execution, checkpoint_dir=checkpoint_dir,
-)  # fmt: skip
+settings = nbhelpers.start("11_checkpoints", globals())  # Before Keras is imported.
 
 # %%
 import contextlib
@@ -43,7 +37,7 @@ from functools import partial
 
 import keras
 
-strategy = nbhelpers.connect(settings.device, tpu_name, replicas)
+strategy = settings.connect()
 
 # %%
 mnist = nbhelpers.load_data("mnist", settings.preset)
@@ -284,23 +278,6 @@ with contextlib.suppress(InterruptedError):
 epochs_after_restart = [epoch + 1 for epoch in fit_with_backup().epoch]
 print("Of 4 epochs, the second fit ran only:", epochs_after_restart)
 
-# %%
-results = nbhelpers.save_results(
-    settings,
-    plan,
-    mnist,
-    test,
-    steps=net.optimizer.iterations.numpy(),
-    start_step=start,
-    examples_per_second=run.examples_per_second,
-    history=run,
-    resumed_weight_gap=kill_gap,
-    steps_after_kill=20 * len(resumed.losses),
-    one_replica_weight_gap=replica_gap,
-    fell_back_to=fell_back_to,
-    epochs_after_restart=epochs_after_restart,
-)
-
 # %% [markdown]
 """
 ## Exercise
@@ -329,6 +306,9 @@ def resume(net, file, batches_from):
     net.optimizer.build(net.trainable_variables)  # Or its state has nowhere to go.
     net.load_weights(file)
     return batches_from(int(net.optimizer.iterations.numpy()))
+
+
+nbhelpers.exercises.check(resume)
 ```
 
 </details>
@@ -425,3 +405,21 @@ print(f"Test accuracy: {np.mean(np.argmax(model(x_test), axis=1) == y_test):.3f}
 
 Next: [12. More than one host](12_multi_worker.ipynb).
 """
+
+# %% tags=["bookkeeping"]
+# Bookkeeping: this run's figures go to results.json.
+results = nbhelpers.save_results(
+    settings,
+    plan,
+    mnist,
+    test,
+    steps=net.optimizer.iterations.numpy(),
+    start_step=start,
+    examples_per_second=run.examples_per_second,
+    history=run,
+    resumed_weight_gap=kill_gap,
+    steps_after_kill=20 * len(resumed.losses),
+    one_replica_weight_gap=replica_gap,
+    fell_back_to=fell_back_to,
+    epochs_after_restart=epochs_after_restart,
+)

@@ -32,12 +32,7 @@ steps_per_execution = None  # Steps in one call to the device
 # %% tags=["setup"]
 import nbhelpers
 
-nbhelpers.setup("tensorflow", device, tpu_name)  # Before TensorFlow, JAX or Keras is imported.
-settings = nbhelpers.configure(  # Checks the parameters, and chooses the device.
-    "12_multi_worker", device=device, tpu_name=tpu_name, replicas=replicas, preset=preset,
-    seed=seed, output_dir=output_dir, model=model, epochs=epochs, steps_per_epoch=steps_per_epoch,
-    batch_size=batch_size, learning_rate=learning_rate, steps_per_execution=steps_per_execution,
-)  # fmt: skip
+settings = nbhelpers.start("12_multi_worker", globals())  # Before Keras is imported.
 
 # %%
 import json
@@ -259,23 +254,6 @@ accuracies = {name: score.accuracy for name, score in scores.items()}
 for name, accuracy in accuracies.items():
     print(f"Test accuracy, {name}: {accuracy:.4f}")
 
-results = nbhelpers.save_results(
-    settings,
-    plan,
-    mnist,
-    scores["two workers, restarted"],
-    device="cpu",
-    chip=None,
-    steps=steps,
-    examples_per_second=speed,
-    early_weight_gap=gap,
-    one_process_accuracy=accuracies["one process"],
-    resumed_at=resumed_at,
-    processes_left=still_running,
-    read_by_both=read_by_both,
-    same_global_batch=same_global_batch,
-)
-
 # %% [markdown]
 """
 ## What changes on a TPU pod
@@ -323,6 +301,9 @@ def worker_batches(context, examples, global_batch):
     mine = examples.shard(context.num_input_pipelines, context.input_pipeline_id)  # Then shuffle.
     size = context.get_per_replica_batch_size(global_batch)
     return mine.shuffle(1000).repeat().batch(size, drop_remainder=True)
+
+
+nbhelpers.exercises.check(worker_batches)
 ```
 
 </details>
@@ -338,3 +319,22 @@ def worker_batches(context, examples, global_batch):
 
 Next: [13. Keras on JAX](13_keras_on_jax.ipynb).
 """
+
+# %% tags=["bookkeeping"]
+# Bookkeeping: this run's figures go to results.json.
+results = nbhelpers.save_results(
+    settings,
+    plan,
+    mnist,
+    scores["two workers, restarted"],
+    device="cpu",
+    chip=None,
+    steps=steps,
+    examples_per_second=speed,
+    early_weight_gap=gap,
+    one_process_accuracy=accuracies["one process"],
+    resumed_at=resumed_at,
+    processes_left=still_running,
+    read_by_both=read_by_both,
+    same_global_batch=same_global_batch,
+)

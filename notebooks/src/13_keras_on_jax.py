@@ -31,6 +31,11 @@ code, that is one line at the very top: `os.environ["KERAS_BACKEND"] = "jax"`.
 
 Here the set-up cell does it, after the cell of parameters that you can change. On Colab it also
 installs TensorFlow's CPU build, only to read the data.
+
+Set-up also calls `keras.config.disable_flash_attention()`, and so should your own code, before it
+builds a model. **Flash attention** is a special kernel that Keras gives to `MultiHeadAttention` on a
+TPU. In Keras 3.13 to 3.16 it can treat a missing mask as a causal one, so that each position silently
+stops seeing the later ones, and on several chips it can crash.
 """
 
 # %% tags=["parameters"]
@@ -50,12 +55,7 @@ steps_per_execution = None  # Steps in one call to the device
 # %% tags=["setup"]
 import nbhelpers
 
-nbhelpers.setup("jax", device, tpu_name)  # Before TensorFlow, JAX or Keras is imported.
-settings = nbhelpers.configure(  # Checks the parameters, and chooses the device.
-    "13_keras_on_jax", device=device, tpu_name=tpu_name, replicas=replicas, preset=preset,
-    seed=seed, output_dir=output_dir, model=model, epochs=epochs, steps_per_epoch=steps_per_epoch,
-    batch_size=batch_size, learning_rate=learning_rate, steps_per_execution=steps_per_execution,
-)  # fmt: skip
+settings = nbhelpers.start("13_keras_on_jax", globals())  # Before Keras is imported.
 
 # %%
 import jax
@@ -106,7 +106,6 @@ device would leave nothing to see, so this drawing always uses eight logical CPU
 """
 
 # %%
-nbhelpers.cpu_strategy(8)  # Only a check that JAX has eight CPU devices.
 mesh = Mesh(jax.devices("cpu")[:8], "batch")
 by_rows = NamedSharding(mesh, PartitionSpec("batch"))
 everywhere = NamedSharding(mesh, PartitionSpec())
@@ -346,20 +345,6 @@ print(f"The logits under {child.output()} agree to {tolerance}:", backend_gap < 
 test = net.evaluate(test_batches, verbose=0, return_dict=True)
 print(f"Test loss {test['loss']:.4f}, accuracy {test['accuracy']:.4f}")
 
-results = nbhelpers.save_results(
-    settings,
-    plan,
-    mnist,
-    (test["loss"], test["accuracy"], len(mnist.y_test)),
-    steps=net.optimizer.iterations.numpy(),
-    steps_per_execution=net.steps_per_execution,
-    examples_per_second=timer.examples_per_second,
-    history={name.replace("val_", "test_"): values for name, values in history.items()},
-    weight_copies=copies,
-    padding_gap=padding_gap,
-    backend_gap=backend_gap,
-)
-
 # %% [markdown]
 """
 If you bring a model from TensorFlow, this is what comes with it.
@@ -393,6 +378,9 @@ nbhelpers.exercises.check(split_rows)
 def split_rows(array, devices):
     mesh = Mesh(devices, "batch")
     return jax.device_put(array, NamedSharding(mesh, PartitionSpec("batch")))
+
+
+nbhelpers.exercises.check(split_rows)
 ```
 
 </details>
@@ -416,6 +404,7 @@ import numpy as np
 
 devices = keras.distribution.list_devices()
 keras.distribution.set_distribution(keras.distribution.DataParallel(devices=devices))
+keras.config.disable_flash_attention()  # On a TPU it makes attention without a mask causal.
 print("Training on", devices)
 
 url = "https://storage.googleapis.com/tensorflow/tf-keras-datasets/mnist.npz"
@@ -454,5 +443,21 @@ print(f"Test accuracy: {accuracy:.3f}")
 
 Next: [15. A custom loop on JAX](15_jax_custom_loop.ipynb) opens up what `fit` did. Or go straight
 to [14. Your own model and data](14_your_own_model.ipynb). It and lessons 6 to 11 run on JAX
-too, and there `nbhelpers.connect` sets the distribution as we did here.
+too, and there `settings.connect()` sets the distribution as we did here.
 """
+
+# %% tags=["bookkeeping"]
+# Bookkeeping: this run's figures go to results.json.
+results = nbhelpers.save_results(
+    settings,
+    plan,
+    mnist,
+    (test["loss"], test["accuracy"], len(mnist.y_test)),
+    steps=net.optimizer.iterations.numpy(),
+    steps_per_execution=net.steps_per_execution,
+    examples_per_second=timer.examples_per_second,
+    history={name.replace("val_", "test_"): values for name, values in history.items()},
+    weight_copies=copies,
+    padding_gap=padding_gap,
+    backend_gap=backend_gap,
+)

@@ -43,6 +43,7 @@ splits = None  # Such as "train=2023, test=2024"; None goes by the names of fold
 labels = None  # A CSV or TSV that labels the images; None looks for one in data
 id_column = None  # In that table: the column that names the image; None finds it
 label_column = None  # In that table: the column that gives the class; None finds it
+submission = "auto"  # What submission.csv holds: labels, probabilities or auto (as the sample does)
 image_feature = "image"  # In TFRecords: the encoded image
 label_feature = "label"  # In TFRecords: the class, as a number or a name
 id_feature = None  # In TFRecords: what to call each row of the CSV
@@ -57,18 +58,7 @@ checkpoint_dir = None  # A folder, on Drive or gs://, to save in and resume from
 # %% tags=["setup"]
 import nbhelpers
 
-nbhelpers.setup(backend, device, tpu_name)  # Before TensorFlow, JAX or Keras is imported.
-settings = nbhelpers.configure(  # Checks the parameters, and chooses the device.
-    "14_your_own_model", backend=backend, device=device, tpu_name=tpu_name, replicas=replicas,
-    preset=preset, seed=seed, output_dir=output_dir, model=model, epochs=epochs,
-    steps_per_epoch=steps_per_epoch, batch_size=batch_size, learning_rate=learning_rate,
-    steps_per_execution=steps_per_execution, data=data, image_size=image_size,
-    splits=splits, labels=labels, id_column=id_column, label_column=label_column,
-    image_feature=image_feature, label_feature=label_feature, id_feature=id_feature,
-    backbone_weights=backbone_weights, balance_classes=balance_classes, patience=patience,
-    preflight_tpu=preflight_tpu, preflight_method=preflight_method, photo=photo,
-    checkpoint_dir=checkpoint_dir,
-)  # fmt: skip
+settings = nbhelpers.start("14_your_own_model", globals())  # Before Keras is imported.
 
 # %%
 import io
@@ -80,7 +70,7 @@ import tensorflow as tf
 from keras import layers
 from PIL import Image
 
-strategy = nbhelpers.connect(settings.device, tpu_name, replicas)
+strategy = settings.connect()
 
 # %% [markdown]
 """
@@ -115,6 +105,8 @@ dataset = nbhelpers.load_images(
 train_set, class_names = dataset.splits["train"], dataset.class_names
 plan = nbhelpers.plan_training(settings, dataset, strategy.num_replicas_in_sync, own_model=True)
 print("", dataset, plan, sep="\n")
+if dataset.submission:
+    print(f"submission.csv will hold {dataset.submission.kind(submission)}.")
 
 # %% [markdown]
 """
@@ -236,7 +228,7 @@ def compiled_model():
         net = new_model()
         rate = keras.optimizers.schedules.CosineDecay(plan.learning_rate, plan.steps)
         net.compile(
-            nbhelpers.FusedAdam(rate),  # Keras's Adam, in fewer ops.
+            keras.optimizers.Adam(rate),
             keras.losses.SparseCategoricalCrossentropy(from_logits=from_logits),
             weighted_metrics=["accuracy"],  # Plain `metrics` would count the padding.
             steps_per_execution=1 if single_steps else plan.steps_per_execution,
@@ -363,12 +355,13 @@ for name, batches in held_out.items():
     scores[name] = nbhelpers.score(predicted, truth, from_logits=from_logits)
     commonest = np.bincount(truth.ravel()).max() / truth.size
     print(f"{name}: {scores[name]}; always guessing one class gives {commonest:.4f}")
+scored = "test" if "test" in scores else "validation"
 
 # %% [markdown]
 """
 The model is rebuilt outside the strategy, as in [lesson 6](06_cpu_inference.ipynb), so that it
-loads anywhere and takes any batch size. The figures go to `results.json`, where
-`nbhelpers compare` finds them.
+loads anywhere and takes any batch size. The notebook's last cell writes the figures to
+`results.json`, where `nbhelpers compare` finds them.
 """
 
 # %%
@@ -381,30 +374,6 @@ with keras.device("cpu"):
     cpu_net.save(export / "model.keras")
     cpu_net.export(str(export / "saved_model"), verbose=False, **settings.cpu_export_options)
 print("Exported model.keras and saved_model.")
-
-scored = "test" if "test" in scores else "validation"
-figures = {}
-if "validation" in scores:
-    figures["validation_loss"], figures["validation_accuracy"], _ = scores["validation"]
-else:  # So that nothing ranks runs by the test split without saying so.
-    history = {name.replace("val_", "test_"): values for name, values in history.items()}
-
-results = nbhelpers.save_results(
-    settings,
-    plan,
-    dataset,
-    scores[scored],
-    **figures,
-    history=history,
-    steps=net.optimizer.iterations.numpy(),
-    start_step=start,
-    steps_per_execution=net.steps_per_execution,
-    examples_per_second=timer.examples_per_second,
-    scored_split=scored,
-    class_names=class_names,
-    skipped=dataset.skipped,
-    preflight=report.to_dict() if report else None,
-)
 
 # %% [markdown]
 """
@@ -507,8 +476,8 @@ probabilities = {name: probabilities_for(dataset.splits[name]) for name in {last
 dataset.write_predictions(settings.folder / "predictions.csv", last, probabilities[last])
 print(f"predictions.csv has {len(probabilities[last]):,} rows, for the {last} images.")
 if dataset.submission:
-    dataset.submission.write(settings.folder / "submission.csv", probabilities["test"])
-    print("Wrote submission.csv.", dataset.submission)
+    dataset.submission.write(settings.folder / "submission.csv", probabilities["test"], submission)
+    print("Wrote submission.csv.")
 
 guesses = probabilities[scored].argmax(axis=1)
 nbhelpers.plots.confusion_matrix(dataset.splits[scored].labels, guesses, class_names)
@@ -613,6 +582,9 @@ nbhelpers.exercises.check(one_shape)
 def one_shape(photos, side, size):
     squares = photos.map(lambda image, label: (tf.image.resize(image, [side, side]), label))
     return squares.batch(size, drop_remainder=True)  # A short last batch is a new shape too.
+
+
+nbhelpers.exercises.check(one_shape)
 ```
 
 </details>
@@ -634,3 +606,28 @@ def one_shape(photos, side, size):
 
 Next: [15. A custom loop on JAX](15_jax_custom_loop.ipynb).
 """
+
+# %% tags=["bookkeeping"]
+# Bookkeeping: this run's figures go to results.json.
+figures = {}
+if "validation" in scores:
+    figures["validation_loss"], figures["validation_accuracy"], _ = scores["validation"]
+else:  # So that nothing ranks runs by the test split without saying so.
+    history = {name.replace("val_", "test_"): values for name, values in history.items()}
+
+results = nbhelpers.save_results(
+    settings,
+    plan,
+    dataset,
+    scores[scored],
+    **figures,
+    history=history,
+    steps=net.optimizer.iterations.numpy(),
+    start_step=start,
+    steps_per_execution=net.steps_per_execution,
+    examples_per_second=timer.examples_per_second,
+    scored_split=scored,
+    class_names=class_names,
+    skipped=dataset.skipped,
+    preflight=report.to_dict() if report else None,
+)

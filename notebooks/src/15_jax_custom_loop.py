@@ -32,12 +32,7 @@ steps_per_execution = None  # Steps in one call to the device
 # %% tags=["setup"]
 import nbhelpers
 
-nbhelpers.setup("jax", device, tpu_name)  # Before TensorFlow, JAX or Keras is imported.
-settings = nbhelpers.configure(  # Checks the parameters, and chooses the device.
-    "15_jax_custom_loop", device=device, tpu_name=tpu_name, replicas=replicas, preset=preset,
-    seed=seed, output_dir=output_dir, model=model, epochs=epochs, steps_per_epoch=steps_per_epoch,
-    batch_size=batch_size, learning_rate=learning_rate, steps_per_execution=steps_per_execution,
-)  # fmt: skip
+settings = nbhelpers.start("15_jax_custom_loop", globals())  # Before Keras is imported.
 
 # %%
 import time
@@ -161,7 +156,6 @@ def place(tree, devices, *axes):
     return jax.device_put(tree, NamedSharding(Mesh(devices, "batch"), PartitionSpec(*axes)))
 
 
-nbhelpers.cpu_strategy(8)  # Only a check that JAX has eight CPU devices.
 cpus = jax.devices("cpu")[:8]
 
 sgd_net, sgd = new_training(new_model(), keras.optimizers.SGD(0.1))
@@ -408,26 +402,6 @@ for variable, value in zip(variables, values, strict=True):
 test = score(net)
 print("After writing back: test", test)
 
-# %%
-warm_examples = (calls - 1) * length * plan.batch_size  # After the first call, which compiled.
-speed = warm_examples / (finished[-1] - finished[0]) if calls > 1 else None
-results = nbhelpers.save_results(
-    settings,
-    plan,
-    mnist,
-    test,
-    steps=optimizer.iterations.numpy(),
-    examples_per_second=speed,
-    history=dict(enumerate(curve, 1)),
-    all_reduces=all_reduces,
-    replica_weight_gap=gap,
-    one_share_weight_gap=share_gap,
-    loop_weight_gap=scan_gap,
-    light_step_microseconds=cost,
-    compiles=compiles,
-    accuracy_before_writing_back=before.accuracy,
-)
-
 # %% [markdown]
 """
 A compiled Keras model has such a step of its own, `model.train_step(state, batch)`, with its
@@ -460,6 +434,9 @@ def fused(step, state, stack):
         return state, loss  # scan carries the first result on, and collects the second.
 
     return jax.lax.scan(swapped, state, stack)
+
+
+nbhelpers.exercises.check(fused)
 ```
 
 </details>
@@ -482,6 +459,7 @@ import keras
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+keras.config.disable_flash_attention()  # On a TPU it makes attention without a mask causal.
 mesh = Mesh(jax.devices(), "batch")
 print("Training on", jax.devices())
 
@@ -544,3 +522,24 @@ Next: [16. A model too large for one chip](16_sharded_transformer.ipynb). If you
 JAX, lessons [6](06_cpu_inference.ipynb) to [11](11_checkpoints.ipynb) and
 [14](14_your_own_model.ipynb) run on it too.
 """
+
+# %% tags=["bookkeeping"]
+# Bookkeeping: this run's figures go to results.json.
+warm_examples = (calls - 1) * length * plan.batch_size  # After the first call, which compiled.
+speed = warm_examples / (finished[-1] - finished[0]) if calls > 1 else None
+results = nbhelpers.save_results(
+    settings,
+    plan,
+    mnist,
+    test,
+    steps=optimizer.iterations.numpy(),
+    examples_per_second=speed,
+    history=dict(enumerate(curve, 1)),
+    all_reduces=all_reduces,
+    replica_weight_gap=gap,
+    one_share_weight_gap=share_gap,
+    loop_weight_gap=scan_gap,
+    light_step_microseconds=cost,
+    compiles=compiles,
+    accuracy_before_writing_back=before.accuracy,
+)

@@ -31,12 +31,7 @@ learning_rate = None  # The optimizer's step size; None is 0.003
 # %% tags=["setup"]
 import nbhelpers
 
-nbhelpers.setup("jax", device, tpu_name, extras=["orbax"])  # Before JAX or Keras is imported.
-settings = nbhelpers.configure(  # Checks the parameters, and chooses the device.
-    "16_sharded_transformer", device=device, tpu_name=tpu_name, replicas=replicas, preset=preset,
-    seed=seed, output_dir=output_dir, epochs=epochs, steps_per_epoch=steps_per_epoch,
-    batch_size=batch_size, learning_rate=learning_rate,
-)  # fmt: skip
+settings = nbhelpers.start("16_sharded_transformer", globals())  # Before Keras is imported.
 
 # %% [markdown]
 """
@@ -94,7 +89,10 @@ class Block(layers.Layer):
         query = ops.reshape(self.query(normed), by_head)
         key = ops.reshape(self.key(normed), by_head)
         value = ops.reshape(self.value(normed), by_head)
-        attended = ops.dot_product_attention(query, key, value, is_causal=True)  # No peeking ahead.
+        # No peeking ahead. Set-up's switch for flash attention does not reach a direct call.
+        attended = ops.dot_product_attention(
+            query, key, value, is_causal=True, flash_attention=False
+        )
         x = x + self.merge(ops.reshape(attended, (-1, length, width)))
         return x + self.down(self.up(self.norms[1](x)))
 
@@ -174,7 +172,6 @@ import jax
 import numpy as np
 
 SMALL = {"words": 2048, "length": 64, "width": 128, "heads": 8, "depth": 2}
-nbhelpers.cpu_strategy(8)  # Only a check that JAX has eight CPU devices.
 cpus = jax.devices("cpu")[:8]
 ways = {
     "data parallel": spread(data_parallel, (8, 1), cpus),
@@ -543,28 +540,6 @@ for name in WAYS:
     times[f"{name}: communication"] = 1000 * reports[name].communication_seconds
 nbhelpers.plots.bars(times, "A step on v5e-8 (estimated, not measured)", "milliseconds")
 
-# %%
-results = nbhelpers.save_results(
-    settings,
-    model="gpt",
-    data=imdb,
-    replicas=len(devices),
-    batch_size=batch,
-    steps=small.optimizer.iterations.numpy(),
-    history=history,
-    test_loss=test_loss,
-    test_examples=len(x_test),
-    frequency_loss=frequency_loss,
-    samples=samples,
-    layout_weight_gaps=gaps,
-    weights_moved=moved,
-    restored_gap=restored_gap,
-    hand_budget_bytes=by_hand,
-    refused=refused.to_dict(),
-    sharded=sharded.to_dict(),
-    estimated_ms=times,
-)
-
 # %% [markdown]
 """
 Full sharding communicates more than data parallelism, and yet its whole step is shorter. Its gathers
@@ -601,6 +576,9 @@ def both_ways(mesh):
     layout[".*up/kernel"] = ("batch", "model")
     layout[".*down/kernel"] = ("model", "batch")
     return layout
+
+
+nbhelpers.exercises.check(both_ways)
 ```
 
 </details>
@@ -617,3 +595,26 @@ def both_ways(mesh):
 
 Next: [17. Fine-tune a language model](17_finetune_language_model.ipynb).
 """
+
+# %% tags=["bookkeeping"]
+# Bookkeeping: this run's figures go to results.json.
+results = nbhelpers.save_results(
+    settings,
+    model="gpt",
+    data=imdb,
+    replicas=len(devices),
+    batch_size=batch,
+    steps=small.optimizer.iterations.numpy(),
+    history=history,
+    test_loss=test_loss,
+    test_examples=len(x_test),
+    frequency_loss=frequency_loss,
+    samples=samples,
+    layout_weight_gaps=gaps,
+    weights_moved=moved,
+    restored_gap=restored_gap,
+    hand_budget_bytes=by_hand,
+    refused=refused.to_dict(),
+    sharded=sharded.to_dict(),
+    estimated_ms=times,
+)

@@ -33,13 +33,7 @@ learning_rate = None  # The optimizer's step size; None is 0.003
 # %% tags=["setup"]
 import nbhelpers
 
-nbhelpers.setup("jax", device, tpu_name, extras=["keras_hub"])  # Before JAX or Keras is imported.
-settings = nbhelpers.configure(  # Checks the parameters, and chooses the device.
-    "17_finetune_language_model", device=device, tpu_name=tpu_name, replicas=replicas,
-    preset=preset, seed=seed, output_dir=output_dir, model_preset=model_preset,
-    text_file=text_file, epochs=epochs, steps_per_epoch=steps_per_epoch, batch_size=batch_size,
-    learning_rate=learning_rate,
-)  # fmt: skip
+settings = nbhelpers.start("17_finetune_language_model", globals())  # Before Keras is imported.
 
 # %% [markdown]
 """
@@ -52,7 +46,6 @@ learned the style, and not just these sentences.
 
 # %%
 from pathlib import Path
-from types import SimpleNamespace
 
 
 def read_text(file):
@@ -147,7 +140,6 @@ copies, one for each half of the batch.
 """
 
 # %%
-nbhelpers.cpu_strategy(8)  # Only a check that JAX has eight CPU devices.
 on_eight = layout_for(jax.devices("cpu")[:8])
 shapes = {
     "feedforward_intermediate_dense/kernel": (768, 3072),
@@ -337,10 +329,8 @@ trained stay in float32, because small updates would be lost to rounding.
 """
 
 # %%
-SIZES = {
-    "2B": {"num_layers": 18, "hidden_dim": 2048, "intermediate_dim": 32_768, "num_query_heads": 8, "num_key_value_heads": 1},
-    "7B": {"num_layers": 28, "hidden_dim": 3072, "intermediate_dim": 49_152, "num_query_heads": 16, "num_key_value_heads": 16},
-}  # fmt: skip
+FIELDS = ("num_layers", "hidden_dim", "intermediate_dim", "num_query_heads", "num_key_value_heads")
+SIZES = {"2B": (18, 2048, 32_768, 8, 1), "7B": (28, 3072, 49_152, 16, 16)}
 # int8 for the blocks' kernels, as in a quantised preset, and bfloat16 for the rest.
 INT8 = keras.dtype_policies.DTypePolicyMap("bfloat16")
 INT8[".*/(ffw_.*|query|key|value|attention_output)"] = keras.dtype_policies.get(
@@ -350,8 +340,8 @@ POLICIES = {"full": "mixed_bfloat16", "LoRA": "bfloat16", "int8 LoRA": INT8}
 
 
 def gemma(size, method):
-    policy = POLICIES[method]
-    backbone = keras_hub.models.GemmaBackbone(256_000, head_dim=256, dtype=policy, **SIZES[size])
+    policy, shape = POLICIES[method], dict(zip(FIELDS, SIZES[size], strict=True))
+    backbone = keras_hub.models.GemmaBackbone(256_000, head_dim=256, dtype=policy, **shape)
     if method != "full":
         backbone.enable_lora(rank=4)
     return keras_hub.models.GemmaCausalLM(backbone)  # It comes compiled, with Adam.
@@ -387,26 +377,6 @@ for name, report in reports.items():
     between = f"{low:.1f} to {high:.1f}"
     print(f"{name:<22}{weights:8.1f}{optimizer:10.1f}{in_all:8.1f}{between:>14}  {report.verdict}")
 
-# %%
-results = nbhelpers.save_results(
-    settings,
-    model=model_preset,
-    data=SimpleNamespace(label=source, train_examples=len(train_rows)),
-    replicas=len(devices),
-    steps=lm.optimizer.iterations.numpy(),
-    history=history,
-    loss_before=loss_before,
-    test_loss=test_loss,
-    test_examples=len(test_rows),
-    samples_before=samples_before,
-    samples_after=samples_after,
-    generation_shapes=sorted(traced_shapes),
-    share_on_each_device=on_each / lm.count_params(),
-    pretrained_logit_gap=pretrained_gap,
-    reloaded_logit_gap=reloaded_gap,
-    live_preflights={name: report.to_dict() for name, report in reports.items()},
-)
-
 # %% [markdown]
 """
 A v5e chip has 15.75 GiB to give. On Colab's one chip, the 2B model can be tuned with LoRA, but not in
@@ -441,6 +411,9 @@ def adapt_only(net, names, rank):
     for name in names:
         net.get_layer(name).enable_lora(rank)  # Adds two new weights, which are trainable.
     return net
+
+
+nbhelpers.exercises.check(adapt_only)
 ```
 
 </details>
@@ -457,3 +430,25 @@ def adapt_only(net, names, rank):
 
 Next: [18. Many hosts, one mesh](18_jax_multi_host.ipynb), for when eight chips are not enough.
 """
+
+# %% tags=["bookkeeping"]
+# Bookkeeping: this run's figures go to results.json.
+results = nbhelpers.save_results(
+    settings,
+    model=model_preset,
+    data=source,
+    train_examples=len(train_rows),
+    replicas=len(devices),
+    steps=lm.optimizer.iterations.numpy(),
+    history=history,
+    loss_before=loss_before,
+    test_loss=test_loss,
+    test_examples=len(test_rows),
+    samples_before=samples_before,
+    samples_after=samples_after,
+    generation_shapes=sorted(traced_shapes),
+    share_on_each_device=on_each / lm.count_params(),
+    pretrained_logit_gap=pretrained_gap,
+    reloaded_logit_gap=reloaded_gap,
+    live_preflights={name: report.to_dict() for name, report in reports.items()},
+)

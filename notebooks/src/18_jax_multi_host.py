@@ -29,12 +29,7 @@ learning_rate = None  # The optimizer's step size; None is 0.1
 # %% tags=["setup"]
 import nbhelpers
 
-nbhelpers.setup("jax", device, tpu_name, extras=["orbax"])  # Before JAX or Keras is imported.
-settings = nbhelpers.configure(  # Checks the parameters, and chooses the device.
-    "18_jax_multi_host", device=device, tpu_name=tpu_name, replicas=replicas, preset=preset,
-    seed=seed, output_dir=output_dir, epochs=epochs, batch_size=batch_size,
-    learning_rate=learning_rate,
-)  # fmt: skip
+settings = nbhelpers.start("18_jax_multi_host", globals())  # Before Keras is imported.
 
 # %% [markdown]
 """
@@ -77,7 +72,7 @@ print("The shards are in the folder", shards.name)
 No host is in charge of the others. **Every host runs the same script**, and they stay in step
 because each compiled step contains communication that waits for all of them. Four things are new:
 
-1. **`keras.distribution.initialize()` comes first.** The hosts find each other, and from then on
+1. **`keras.distribution.initialize()` comes first,** after only the seed. The hosts find each other, and from then on
    `jax.devices()` lists everyone's devices, and `jax.local_devices()` this host's own.
 2. **One mesh covers all the hosts.** Ours splits the batch between hosts, and each kernel among
    the four devices of a host. A host holds only its own pieces of an array.
@@ -109,13 +104,15 @@ import orbax.checkpoint as ocp
 
 
 def build_model(learning_rate=0.1):
-    model = keras.Sequential([
-        keras.Input((28, 28, 1)),
-        keras.layers.Rescaling(1 / 255),
-        keras.layers.Flatten(),
-        keras.layers.Dense(256, activation="relu", name="up"),
-        keras.layers.Dense(10, name="down"),
-    ])  # fmt: skip
+    model = keras.Sequential(
+        [
+            keras.Input((28, 28, 1)),
+            keras.layers.Rescaling(1 / 255),
+            keras.layers.Flatten(),
+            keras.layers.Dense(256, activation="relu", name="up"),
+            keras.layers.Dense(10, name="down"),
+        ]
+    )
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(keras.optimizers.SGD(learning_rate, momentum=0.9), loss)
     model.optimizer.build(model.trainable_variables)  # So that there is a place to restore it to.
@@ -172,10 +169,13 @@ def restore(checkpoints, model):
 
 
 def main(options):
+    # Every host must make the same first weights. With no seed set, initialize() has the hosts
+    # agree on one, in a way that can fail on a real slice.
+    keras.utils.set_random_seed(options.seed)
     if not options.alone:
         keras.distribution.initialize()  # Before anything else touches JAX.
+    keras.config.disable_flash_attention()  # On a TPU it makes attention without a mask causal.
     distribute()
-    keras.utils.set_random_seed(options.seed)  # Every host must make the same first weights.
     model = build_model(options.learning_rate)
     shards, rows = my_shards(options.data, options.batch_size)
 
@@ -238,10 +238,16 @@ program = runpy.run_path(script)  # The script's functions, without running it.
 
 def start(hosts, checkpoints, steps, save_every):
     arguments = {
-        "data": shards, "checkpoints": checkpoints.resolve(), "steps": steps,
-        "save_every": save_every, "batch_size": batch, "learning_rate": learning_rate or 0.1,
-        "seed": seed, "alone": int(hosts == 1), "list_examples": 1,
-    }  # fmt: skip
+        "data": shards,
+        "checkpoints": checkpoints.resolve(),
+        "steps": steps,
+        "save_every": save_every,
+        "batch_size": batch,
+        "learning_rate": learning_rate or 0.1,
+        "seed": seed,
+        "alone": int(hosts == 1),
+        "list_examples": 1,
+    }
     logs = settings.new_folder("job")
     return nbhelpers.start_processes(script.read_text(), logs, hosts, arguments, "jax", 8 // hosts)
 
@@ -369,28 +375,6 @@ for first in range(0, total, steps_in_a_pass):
         f"Pass {len(read_twice)}: the hosts read {len(by_host[0]):,} and {len(by_host[1]):,} examples; read twice: {read_twice[-1]}"
     )
 
-# %%
-results = nbhelpers.save_results(
-    settings,
-    None,
-    mnist,
-    test,
-    device="cpu",
-    chip=None,
-    replicas=8,
-    model="mlp",
-    steps=final.optimizer.iterations.numpy(),
-    steps_per_epoch=steps_in_a_pass,
-    history=curves["before the kill"] | curves["after resuming"],
-    early_weight_gap=gap,
-    checkpoint_writers=len(writers),
-    seconds_to_stop=seconds_to_stop,
-    processes_left=still_running,
-    killed_at=killed_at,
-    resumed_at=resumed_at,
-    read_twice=read_twice,
-)
-
 # %% [markdown]
 """
 The few examples that do not fill a last batch wait for the next pass, which has a new order.
@@ -404,22 +388,31 @@ is created until it is deleted**, whether or not it is working.
 
 `v5litepod-16` is the Cloud's name for v5e-16: four hosts of four chips. Run this in bash, in the
 lesson's output folder, with your own project and bucket, and with the folder of shards that was
-printed above. `--worker=all` repeats a command on every host. This course's Keras and JAX need
-Python 3.11 or later, so plan to install that if the image's is older.
+printed above. `--worker=all` repeats a command on every host.
+
+The price is by the chip and the hour, so this slice costs sixteen times the figure on
+[Google's price list](https://cloud.google.com/tpu/pricing). `--spot` asks for **Spot** machines,
+which cost much less and can be taken away at any moment. That suits a script that resumes.
 
 ```bash
 WHERE="--project=YOUR_PROJECT --zone=europe-west4-b"
 
-gcloud compute tpus tpu-vm create my-slice $WHERE \
+gcloud compute tpus tpu-vm create my-slice $WHERE --spot \
     --accelerator-type=v5litepod-16 --version=v2-alpha-tpuv5-lite
 
+# The first ssh makes a key. Copying to several hosts at once needs it in the ssh agent.
+gcloud compute tpus tpu-vm ssh my-slice $WHERE --command=true
+eval "$(ssh-agent)" && ssh-add ~/.ssh/google_compute_engine
 gcloud compute tpus tpu-vm scp --recurse train_on_slice.py shards-1 my-slice: $WHERE --worker=all
 
-gcloud compute tpus tpu-vm ssh my-slice $WHERE --worker=all \
-    --command='pip install -U "jax[tpu]" keras orbax-checkpoint gcsfs'
+# The image's own Python may be too old for Keras, so uv fetches another.
+gcloud compute tpus tpu-vm ssh my-slice $WHERE --worker=all --command='
+    pip install uv && python3 -m uv venv --python 3.12 env &&
+    python3 -m uv pip install --python env/bin/python \
+        "jax[tpu]==0.10.2" keras==3.16.0 orbax-checkpoint==0.12.13 gcsfs'
 
 gcloud compute tpus tpu-vm ssh my-slice $WHERE --worker=all \
-    --command='python3 train_on_slice.py --data shards-1 --checkpoints gs://YOUR_BUCKET/run-1'
+    --command='env/bin/python train_on_slice.py --data shards-1 --checkpoints gs://YOUR_BUCKET/run-1'
 
 gcloud compute tpus tpu-vm delete my-slice $WHERE
 ```
@@ -454,6 +447,9 @@ def my_rows(count, host, hosts, pass_number):
     order = np.random.default_rng(pass_number).permutation(count)
     # A host with one row more may take one step more, and wait there for ever.
     return order[: count - count % hosts][host::hosts]
+
+
+nbhelpers.exercises.check(my_rows)
 ```
 
 </details>
@@ -471,3 +467,26 @@ def my_rows(count, host, hosts, pass_number):
 That is the last lesson. [14. Your own model and data](14_your_own_model.ipynb) is a template to
 start your own work from.
 """
+
+# %% tags=["bookkeeping"]
+# Bookkeeping: this run's figures go to results.json.
+results = nbhelpers.save_results(
+    settings,
+    None,
+    mnist,
+    test,
+    device="cpu",
+    chip=None,
+    replicas=8,
+    model="mlp",
+    steps=final.optimizer.iterations.numpy(),
+    steps_per_epoch=steps_in_a_pass,
+    history=curves["before the kill"] | curves["after resuming"],
+    early_weight_gap=gap,
+    checkpoint_writers=len(writers),
+    seconds_to_stop=seconds_to_stop,
+    processes_left=still_running,
+    killed_at=killed_at,
+    resumed_at=resumed_at,
+    read_twice=read_twice,
+)

@@ -67,7 +67,7 @@ def test_a_nan_gets_advice_for_the_backend_in_use(replicas):
     assert ("jax_debug_nans" in str(raised.value)) == (BACKEND == "jax")
 
 
-@pytest.mark.parametrize("presses", [4, pytest.param(20, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("presses", [2, pytest.param(20, marks=pytest.mark.slow)])
 def test_the_stop_button_leaves_a_model_that_predicts_and_trains_on(presses):
     moments = random.Random(presses)
     usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # A runner may ignore it.

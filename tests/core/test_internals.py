@@ -110,8 +110,13 @@ print("causal" if np.array_equal(first, second) else "sees the end")
 
 
 @pytest.mark.skipif(keras.backend.backend() != "jax", reason="It is JAX's kernel.")
-def test_set_up_keeps_attention_from_turning_causal_on_what_looks_like_a_tpu():
-    variables = {"KERAS_BACKEND": "jax", "JAX_PLATFORMS": "cpu"}
+@pytest.mark.later_lesson
+@pytest.mark.parametrize("version", ["installed", pytest.param("3.13.2", marks=pytest.mark.slow)])
+def test_set_up_keeps_attention_from_turning_causal_on_what_looks_like_a_tpu(version, tmp_path):
+    if version != "installed":  # Colab's.
+        pip = sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path
+        assert run(*pip, f"keras=={version}").returncode == 0
+    variables = {"KERAS_BACKEND": "jax", "JAX_PLATFORMS": "cpu", "PYTHONPATH": tmp_path}
     plain, ours = (run(sys.executable, "-c", ATTEND, how, env=variables) for how in ("", "set up"))
     assert plain.stdout.endswith("causal\n"), plain.stderr[-2000:]
     assert ours.stdout.endswith("sees the end\n") and ours.stdout.count("Flash attention") == 1

@@ -18,7 +18,8 @@ from conftest import ROOT, SOUND, cli, run
 
 import nbhelpers
 from nbhelpers.data.datasets import SAMPLES
-from nbhelpers.lesson.course import JAX_COUNTERPARTS
+from nbhelpers.lesson.course import COMMON
+from nbhelpers.lesson.course import LESSONS as NEEDS
 from nbhelpers.tools.lessons import all_lessons, declared_parameters, read_notebook, tagged
 
 LESSONS = all_lessons()
@@ -246,6 +247,63 @@ def test_nbval_fails_on_a_changed_value(tmp_path):
     assert (done.returncode, "1 failed" in done.stdout) == (1, True)
 
 
+def is_collapsed(cell):
+    return cell.metadata.get("jupyter", {}).get("source_hidden", False)
+
+
+def test_the_quickstart_leads_with_its_program():
+    code = [cell for cell in read_notebook(LESSONS[0]).cells if cell.cell_type == "code"]
+    assert "recipe" in next(cell for cell in code if not is_collapsed(cell)).metadata.tags
+
+
+def test_plumbing_is_at_most_a_tenth_of_the_code_that_a_reader_sees():
+    plumbing = everything = 0
+    for lesson in LESSONS:
+        for cell in read_notebook(lesson).cells:
+            if cell.cell_type == "code" and not is_collapsed(cell):
+                lines = list(filter(str.strip, cell.source.splitlines()))
+                is_opening = {"parameters", "setup"}.intersection(cell.metadata.get("tags", []))
+                saving = [line for line in lines if "save_results" in line]
+                assert all(line.endswith(")") for line in saving)  # So that each counts whole.
+                plumbing += len(lines if is_opening else saving)
+                everything += len(lines)
+    print(f"{plumbing} of {everything} lines")
+    assert plumbing <= everything / 10
+
+
+@pytest.mark.later_lesson
+def test_lesson_3_stepped_through_out_of_order_records_what_ran(tmp_path):
+    notebook = read_notebook(LESSONS[3])
+    code = [cell.source for cell in notebook.cells if cell.cell_type == "code"]
+    [planning], [training] = ([c for c in code if text in c] for text in ("plan =", "net.fit("))
+    small = "replicas, epochs, steps_per_epoch, batch_size = 2, 1, 4, 32"
+    stand_ins = "test, test_examples = dict(loss=1, accuracy=1), 1; loss_ratios = microseconds = {}"
+    steps = [code[0], small, *code[1 : code.index(training)], training, training]
+    steps += ["replicas, epochs, batch_size = 4, 2, 64", code[1], code[2], planning]
+    steps += [stand_ins, "logits = np.zeros((len(mnist.y_test), 10))", code[-1]]
+    notebook.cells = [nbformat.v4.new_code_cell(source) for source in steps]
+    nbformat.write(notebook, tmp_path / "stepped.ipynb")
+    done = cli("run", "stepped.ipynb", cwd=tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+    results = results_in(tmp_path / "outputs" / "stepped")
+    assert [results[key] for key in ("steps", "epochs", "batch_size", "replicas")] == [4, 1, 32, 2]
+
+
+@pytest.mark.later_lesson
+def test_lesson_18s_script_spares_the_hosts_from_agreeing_on_a_seed(tmp_path):
+    [script] = [c.source for c in read_notebook(LESSONS[18]).cells if "%%writefile" in c.source]
+    (tmp_path / "train.py").write_text(script.partition("\n")[2])
+    trial = """
+import argparse, sys, train
+from unittest import mock
+with mock.patch("jax.distributed.initialize"), mock.patch("jax.pmap", side_effect=RuntimeError):
+    train.distribute = lambda: sys.exit(0)
+    train.main(argparse.Namespace(alone=0, seed=0))
+"""
+    done = run(sys.executable, "-c", trial, cwd=tmp_path, env={"JAX_PLATFORMS": "cpu"})
+    assert done.returncode == 0, done.stderr[-2000:]
+
+
 def test_every_twin_has_a_notebook():
     twins = sorted(path.stem for path in (ROOT / "notebooks" / "src").glob("*.py"))
     assert twins == [lesson.stem for lesson in LESSONS]
@@ -269,12 +327,11 @@ def test_lesson_follows_the_conventions(lesson):
     assert [tagged(notebook, "parameters"), tagged(notebook, "setup")] == [code[:1], code[1:2]]
 
     declared, set_up = declared_parameters(lesson), code[1].source
-    assert {"device", "tpu_name", "replicas", "preset", "seed", "output_dir"} <= {*declared}
-    assert re.findall(r"\b(\w+)=\1\b", set_up) == declared
-    assert f'"{lesson.stem}"' in set_up
-    backend = re.search(r"setup\((\S+), device, tpu_name", set_up)[1]
-    assert (backend == "backend") == ("backend" in declared)
-    assert (backend == '"tensorflow"') == (lesson.stem in JAX_COUNTERPARTS)
+    needs = NEEDS[lesson.stem]
+    assert {*declared} == {*COMMON, *needs.parameters, *([] if needs.backend else ["backend"])}
+    assert f'settings = nbhelpers.start("{lesson.stem}", globals())' in set_up
+    assert tagged(notebook, "bookkeeping") == notebook.cells[-1:] and is_collapsed(code[-1])
+    assert not re.search("FusedAdam|fmt: skip", "".join(cell.source for cell in code))
     run_here = [cell for cell in code[2:] if not cell.source.startswith("%%writefile")]
     # Running the set-up cell again reads the parameters again, so no later cell may rebind one.
     for node in ast.walk(ast.parse("\n".join(cell.source for cell in run_here))):

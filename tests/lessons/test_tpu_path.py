@@ -14,6 +14,7 @@ from tensorflow.python.client.session import _DeviceAttributes
 from tensorflow.python.tpu.tpu_system_metadata import TPUSystemMetadata
 
 import nbhelpers
+from nbhelpers.lesson.settings import Settings
 
 BASICS = ["03", "04", "05", "06"]
 LATER = [pytest.param(n, marks=pytest.mark.later_lesson) for n in ("07", "08", "09", "11", "14")]
@@ -50,7 +51,7 @@ def run_lesson(number, strategy, on_run, tmp_path, monkeypatch, done):
     """Execute a lesson's cells with `strategy` until `done()`, going on past failed TPU steps."""
     [twin] = (ROOT / "notebooks" / "src").glob(f"{number}_*.py")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(nbhelpers, "connect", lambda *_: strategy, raising=False)
+    monkeypatch.setattr(Settings, "connect", lambda _: strategy)
     monkeypatch.setattr(strategy, "run", functools.partial(on_run, strategy.run))
     names = {}
     for index, cell in enumerate(jupytext.read(twin).cells):
