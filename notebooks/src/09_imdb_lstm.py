@@ -120,9 +120,10 @@ The usual advice is to give each of 8 cores the batch that one device had. Each 
 eighth of the updates, so it is a different experiment, and a comparison of accuracy between the
 two says nothing about the hardware.
 
-The usual remedy is to scale the learning rate by the same factor, and to **warm up** to it,
-because large steps from random weights can wreck a model. We try all three on the same hardware,
-with the same number of examples.
+The remedy is to raise the learning rate, and to **warm up** to it, because large steps from random
+weights can wreck a model. With SGD the usual rule multiplies the rate by the same factor as the
+batch. Adam already evens out the size of its steps, so its usual rule is the **square root** of that
+factor, here about 2.8. We try all three on the same hardware, with the same number of examples.
 """
 
 # %%
@@ -132,13 +133,13 @@ scaled_rate = keras.optimizers.schedules.CosineDecay(
     plan.learning_rate,
     decay_steps=large_steps,
     alpha=1.0,  # No decay: rise to the target and stay there.
-    warmup_target=8 * plan.learning_rate,
+    warmup_target=8**0.5 * plan.learning_rate,
     warmup_steps=warmup_steps,
 )
 experiments = {
     f"batch {small}": (small, plan.steps, plan.learning_rate),
     f"batch 8 x {small}": (large, large_steps, plan.learning_rate),
-    f"batch 8 x {small}, rate x 8, warm-up": (large, large_steps, scaled_rate),
+    f"batch 8 x {small}, rate x 2.8, warm-up": (large, large_steps, scaled_rate),
 }
 datasets = {
     size: nbhelpers.training_batches(tokens_train, imdb.y_train, size, seed)
@@ -170,7 +171,7 @@ for name, (size, steps, rate) in experiments.items():
     nets[name], runs[name] = train_lstm(size, steps, rate)
     scores[name] = nbhelpers.score(nbhelpers.predict(nets[name], tokens_test, size), imdb.y_test)
     curves[name] = {step * size: loss for step, loss in runs[name].losses.items()}
-    print(f"{name:<34}{steps:>5} updates, test {scores[name]}")
+    print(f"{name:<36}{steps:>5} updates, test {scores[name]}")
 
 # %%
 nbhelpers.plots.lines(curves, "The same examples, three ways", "examples seen", "training loss")
