@@ -29,8 +29,8 @@ never run it on a TPU.
 It learns to read MNIST's handwritten digits. Four things in it are there for the TPU, and they are
 numbered. The rest is the Keras that you know.
 
-Run the two collapsed cells above it too. The program needs neither, but they let the course run it
-offline on a sample of the data, and split a CPU into several **logical devices** that stand in for
+Run the collapsed cells too. The program does not need them, but they let the course run it offline on
+a sample of the data, time it, and split a CPU into several **logical devices** that stand in for
 chips. A **device** is anything that Keras can compute on.
 """
 
@@ -96,7 +96,7 @@ print(f"Test accuracy: {np.mean(probabilities.argmax(axis=1) == mnist['y_test'])
 
 # %% [markdown]
 """
-The first line of the output names the devices. If they start with `tpu`, you have just trained on
+The line that begins "Training on" names the devices. If they start with `tpu`, you have just trained on
 one. If they start with `cpu`, the same program will use a TPU when it has one.
 
 1. **The backend is JAX.** Keras hands its arithmetic to a library, its **backend**. JAX is the

@@ -104,7 +104,8 @@ else:
 """
 A TPU compiles the step for one shape, so a short last batch would cost a second compile.
 `drop_remainder` promises that there is none. And because we `repeat` first, nothing is really
-dropped: the data never ends, and we tell `fit` how many steps make an epoch.
+dropped: the data never ends, and we tell `fit` how many steps make an epoch. The batch is large
+because the replicas share it, and each needs enough rows to keep its matrix units busy.
 """
 
 

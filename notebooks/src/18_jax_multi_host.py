@@ -392,7 +392,11 @@ printed above. `--worker=all` repeats a command on every host.
 
 The price is by the chip and the hour, so this slice costs sixteen times the figure on
 [Google's price list](https://cloud.google.com/tpu/pricing). `--spot` asks for **Spot** machines,
-which cost much less and can be taken away at any moment. That suits a script that resumes.
+which cost much less and can be taken away at any moment. That suits a script that resumes: delete
+the slice, repeat the commands, and the same `--checkpoints` path carries the run on.
+
+First install `gcloud`, run `gcloud auth login`, and enable the Cloud TPU API. Then run these one at
+a time, since some ask questions.
 
 ```bash
 WHERE="--project=YOUR_PROJECT --zone=europe-west4-b"
