@@ -22,6 +22,11 @@ class _StrictStrategy(tf.distribute.MirroredStrategy):
         self.has_run = True
         return super().run(fn, *arguments, **options)
 
+    def reduce(self, *arguments: Any, **options: Any) -> Any:
+        had_run, reduced = self.has_run, super().reduce(*arguments, **options)
+        self.has_run = had_run  # reduce calls run too, which is not the reader's doing.
+        return reduced
+
 
 def strict_strategy(replicas: int) -> Any:
     devices = [local_cpu(index) for index in range(replicas)]

@@ -60,8 +60,8 @@ def save_results(
     try:
         draft.write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
         draft.replace(settings.folder / "results.json")
-        for file in (settings.folder / name for name in ("predictions.csv", "submission.csv")):
-            if file.exists() and file.stat().st_mtime < settings.began:  # An earlier run's.
+        for file, written in settings.leftovers.items():
+            if file.exists() and file.stat().st_mtime_ns == written:  # This run did not replace it.
                 file.replace(file.with_suffix(".previous.csv"))
     except OSError as error:
         raise SetupError(

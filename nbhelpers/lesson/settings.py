@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -35,7 +34,8 @@ class Settings:
     folder: Path
     parameters: dict[str, Any]  # As they were given.
     backend: str = "tensorflow"  # Never "auto".
-    began: float = field(default_factory=time.time, repr=False, compare=False)
+    # What an earlier run left in the folder, and when it wrote each.
+    leftovers: Mapping[Path, int] = field(default_factory=dict, repr=False, compare=False)
     namespace: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
     def check_current(self) -> None:
@@ -128,7 +128,9 @@ def configure(
     preset = values["preset"]
     if preset == "auto":
         preset = "quick" if device == "cpu" else "full"
-    return Settings(name, device, preset, folder, values, backend)
+    outputs = folder / "predictions.csv", folder / "submission.csv"
+    leftovers = {file: file.stat().st_mtime_ns for file in outputs if file.exists()}
+    return Settings(name, device, preset, folder, values, backend, leftovers)
 
 
 def _plain(values: dict[str, Any]) -> dict[str, Any]:

@@ -139,7 +139,8 @@ def test_results_count_the_epochs_that_were_really_trained(configure):
 def test_a_folder_holds_one_runs_outputs(configure):
     folder = configure().folder
     (folder / "submission.csv").write_text("from an earlier run")
-    os.utime(folder / "submission.csv", (0, 0))
+    (folder / "predictions.csv").write_text("from an earlier run")
+    os.utime(folder / "predictions.csv", (0, 0))
     settings = configure()
     (folder / "predictions.csv").write_text("from this run")
     nbhelpers.save_results(settings)
