@@ -21,7 +21,7 @@ lab: $(READY)  ## Open the lessons in JupyterLab
 site: $(READY)  ## Build the lessons and the manual into site/
 	$(BIN)/python -m scripts.build_site site
 
-test: $(READY)  ## Unit tests on both backends, and lessons 0 to 6 under nbval
+test: $(READY)  ## Unit tests on both backends, and lessons 0 to 3 under nbval
 	KERAS_BACKEND=tensorflow $(PYTEST) $(ARGS)
 	KERAS_BACKEND=jax $(PYTEST) $(ARGS)
 

@@ -198,6 +198,7 @@ def test_a_released_model_with_fused_adam_loads_whole_and_trains_on(version):
     assert nbhelpers.largest_difference(loaded.get_weights(), expected.get_weights()) < 1e-6
 
 
+@pytest.mark.later_lesson
 def test_naming_train_is_enough_to_load_fused_adam():
     code = "import keras, sys; from nbhelpers import train; "
     code += "[keras.saving.load_model(path) for path in sys.argv[1:]]"

@@ -89,6 +89,7 @@ def test_the_stop_button_leaves_a_model_that_predicts_and_trains_on(presses):
         signal.signal(signal.SIGINT, usual)
 
 
+@pytest.mark.later_lesson
 def test_train_runs_in_a_thread():
     model = tiny_model()
     thread = threading.Thread(target=nbhelpers.train, args=(model, batches, 3))

@@ -55,6 +55,7 @@ def test_a_released_checkpoint_continues_to_the_same_weights(saved, tmp_path):
     assert sorted(int(path.name[5:]) for path in saved.iterdir()) == [8, 10, 12]
 
 
+@pytest.mark.later_lesson
 def test_saved_on_eight_replicas_and_resumed_on_one_in_any_file_system(tmp_path):
     train("ram://run", 4, replicas=8)
     assert Checkpoints("ram://run", tiny_model()).restore() == 4
@@ -62,6 +63,7 @@ def test_saved_on_eight_replicas_and_resumed_on_one_in_any_file_system(tmp_path)
     assert largest_difference(resumed.get_weights(), whole.get_weights()) < 1e-5
 
 
+@pytest.mark.later_lesson
 def test_saved_on_eight_replicas_and_resumed_on_one_of_the_other_backend(tmp_path):
     train(tmp_path / "saved", 10, replicas=8)
     code = f"""
@@ -150,6 +152,7 @@ def test_a_newer_format_is_refused(saved):
         Checkpoints(saved, tiny_model()).restore()
 
 
+@pytest.mark.later_lesson
 def test_a_full_disk_loses_nothing(saved):
     code = f"""
 import resource

@@ -132,12 +132,14 @@ def test_large_batches_are_stacked_fewer_at_a_time(monkeypatch):
     ],
     ids=["after a look at the devices", "after making an array", "set to the TPU alone"],
 )
+@pytest.mark.later_lesson
 def test_connecting_after_the_reader_has_used_jax(before, variables, outcome):
     code = f"{before}; import nbhelpers; nbhelpers.setup('jax', 'cpu'); nbhelpers.connect('cpu')"
     done = run(sys.executable, "-c", code, env=variables)
     assert outcome in done.stdout + done.stderr
 
 
+@pytest.mark.later_lesson
 def test_a_long_queue_of_all_reduces_does_not_deadlock(tmp_path):
     script = """
 import nbhelpers; nbhelpers.setup("jax", tf_data=False)
@@ -163,6 +165,7 @@ def name_every_host():
     print(keras.backend.backend(), multihost_utils.process_allgather(jax.process_index()))
 
 
+@pytest.mark.later_lesson
 def test_workers_find_each_other(tmp_path):
     job = nbhelpers.start_processes(name_every_host, tmp_path, workers=2, backend="jax")
     job.wait(timeout=120)

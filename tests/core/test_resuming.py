@@ -54,7 +54,8 @@ def fit(folder, lose_at=None, replicas=1, epochs=30):
 
 
 @both_backends
-@pytest.mark.parametrize("replicas", [1, pytest.param(2, marks=pytest.mark.later_lesson)])
+@pytest.mark.parametrize("replicas", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.later_lesson
 def test_fit_resumes_exactly_with_early_stopping_and_class_weights(tmp_path, replicas):
     whole, history = fit(tmp_path / "whole", replicas=replicas)
     epochs = history["epoch"][-1]

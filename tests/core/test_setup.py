@@ -214,6 +214,7 @@ def test_a_chip_that_the_right_tensorflow_cannot_see_is_an_error(monkeypatch):
         nbhelpers.connect("auto")
 
 
+@pytest.mark.later_lesson
 def test_logical_cpus_stay_local_once_a_remote_worker_is_connected(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         cluster = {"worker": [f"127.0.0.1:{free.getsockname()[1]}"]}
@@ -325,6 +326,7 @@ assert os.sched_getscheduler(0) == os.SCHED_{after}
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.later_lesson
 def test_doctor_passes_this_machine():
     done = cli("doctor", "--json")
     report = json.loads(done.stdout)

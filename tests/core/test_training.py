@@ -34,6 +34,7 @@ def fit_as_planned(configure, rows, **parameters):
     return int(model.optimizer.iterations.numpy())
 
 
+@pytest.mark.later_lesson
 def test_fit_on_eight_cpus_trains_exactly_the_steps_asked_for(configure):
     assert (
         fit_as_planned(configure, 64, epochs=1, steps_per_epoch=300, steps_per_execution=64) == 300
@@ -116,6 +117,7 @@ def test_fused_adam_on_sparse_gradients_is_adam_on_dense_ones(options):
 @pytest.mark.parametrize(
     "options", [{"use_ema": True}, {"clipvalue": 1e3, "weight_decay": 0.1}], ids=["ema", "decay"]
 )
+@pytest.mark.later_lesson
 def test_train_reports_what_fit_reports_each_epoch(options, replicas):
     optimizer = partial(keras.optimizers.Adam, 0.01, **options)
     reference, model = (tiny_model(n, optimizer, metrics=["accuracy"]) for n in (1, replicas))
@@ -151,6 +153,7 @@ def test_train_runs_the_models_own_step():
     assert run.logs == {5: {"shifted_loss": pytest.approx(history["shifted_loss"][0], 1e-5)}}
 
 
+@pytest.mark.later_lesson
 def test_convolutions_statistics_and_dropout_train_as_in_fit():
     def new_model():
         keras.utils.set_random_seed(0)
@@ -203,6 +206,7 @@ def test_calls_cover_the_steps_and_never_cross_an_execution_or_a_report(monkeypa
         assert (sizes, run.warm_examples) == (list(calls.values()), 16 * (steps - 1))
 
 
+@pytest.mark.later_lesson
 def test_a_seed_repeats_a_run_exactly():
     models = [tiny_model(8, nbhelpers.FusedAdam) for _ in range(2)]
     for model in models:

@@ -190,6 +190,7 @@ def test_a_bucket_is_searched_at_every_depth(load):
     }
 
 
+@pytest.mark.later_lesson
 def test_a_tfds_name(tfds_folder, load):
     os.environ["TFDS_DATA_DIR"] = str(tfds_folder)
     assert (

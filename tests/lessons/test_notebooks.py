@@ -193,7 +193,7 @@ def results_in(folder):
     "lesson",
     [
         pytest.param(
-            path, id=path.stem, marks=[pytest.mark.later_lesson] if path.name > "07" else []
+            path, id=path.stem, marks=[pytest.mark.later_lesson] if path.name > "04" else []
         )
         for path in LESSONS
     ],
@@ -207,7 +207,7 @@ def test_lesson_matches_its_stored_output_and_its_claims(lesson, tmp_path):
 
 @pytest.mark.later_lesson
 @pytest.mark.parametrize(
-    "number", [10, 11, 14, *(pytest.param(n, marks=pytest.mark.slow) for n in (6, 7, 8, 9))]
+    "number", [10, 14, *(pytest.param(n, marks=pytest.mark.slow) for n in (6, 7, 8, 9, 11))]
 )
 def test_lesson_holds_on_jax(number, tmp_path):
     done = cli("run", number, "-p", "backend", "jax", "--out", tmp_path)
@@ -229,6 +229,7 @@ def test_an_export_runs_on_the_helpers_that_it_carries(tfds_folder, tmp_path):
     check_claims(13, results, tmp_path)
 
 
+@pytest.mark.later_lesson
 def test_the_quickstart_program_stands_alone_on_one_screen():
     [program] = tagged(read_notebook(LESSONS[0]), "recipe")
     assert len(program.source.splitlines()) <= 35
@@ -239,6 +240,7 @@ def test_the_quickstart_program_stands_alone_on_one_screen():
     assert float(done.stdout.split()[-1]) > 0.9
 
 
+@pytest.mark.later_lesson
 def test_nbval_fails_on_a_changed_value(tmp_path):
     text = LESSONS[1].read_text()
     assert text.count("Shape: (256, 256)") == 1

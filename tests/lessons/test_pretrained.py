@@ -26,6 +26,7 @@ def test_the_pins_agree():
     assert set(REQUIREMENTS) <= set(locked)
 
 
+@pytest.mark.later_lesson
 def test_only_a_process_that_asks_for_keras_hub_gets_its_keras():
     code = (
         "import nbhelpers; nbhelpers.setup('jax', extras={});"

@@ -16,8 +16,11 @@ from tensorflow.python.tpu.tpu_system_metadata import TPUSystemMetadata
 import nbhelpers
 from nbhelpers.lesson.settings import Settings
 
-BASICS = ["03", "04", "05", "06"]
-LATER = [pytest.param(n, marks=pytest.mark.later_lesson) for n in ("07", "08", "09", "11", "14")]
+BASICS = ["03", "04"]
+LATER = [
+    pytest.param(number, marks=pytest.mark.later_lesson)
+    for number in ("05", "06", "07", "08", "09", "11", "14")
+]
 # These cells only time pipelines or run preflight, which is slow and makes no step.
 SKIPPED_CELLS = ("def after_one_pass(", "def eight_steps(", "nbhelpers.preflight(")
 

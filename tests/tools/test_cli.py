@@ -44,6 +44,7 @@ def test_bad_usage_starts_no_kernel(tmp_path, capsys, arguments, message):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.later_lesson
 def test_a_failure_is_named_and_kept_and_the_rest_run(tmp_path):
     text = "2024 {x} \"<b>\" 'é' \\n"
     broken = write_notebook(tmp_path / "a <i>.ipynb", "raise KeyError('<script>')")
@@ -103,6 +104,7 @@ def test_an_early_lesson_is_a_small_upload_with_a_doctor(exported, tmp_path):
         assert re.search(f"SetupError: .* not {name}.*--all-helpers", done.stderr)
 
 
+@pytest.mark.later_lesson
 def test_each_lesson_can_import_what_it_uses_from_its_archive_alone(exported, tmp_path):
     for path in exported.iterdir():
         folder = unpack(path, tmp_path / path.stem)

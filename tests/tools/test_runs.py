@@ -291,6 +291,7 @@ def test_a_read_only_folder_gets_a_message(notebook, tmp_path, capsys, monkeypat
     assert "read-only" in capsys.readouterr().err
 
 
+@pytest.mark.later_lesson
 def test_a_full_disk_gets_a_message(notebook, tmp_path):
     done = subprocess.run(
         [sys.executable, "-B", "-m", "nbhelpers", "run", notebook, "--out", tmp_path / "out"],

@@ -75,6 +75,7 @@ def is_free(path):
         pytest.param("run", 1, signal.SIGINT, marks=LONGER),
     ],
 )
+@pytest.mark.later_lesson
 def test_kernels_and_their_children_end_with_the_command(tmp_path, command, jobs, stop):
     words = [*several_runs(command, tmp_path, NEVER_ENDS, jobs + 1), "--jobs", str(jobs)]
     with open(tmp_path / "said", "w") as said:

@@ -144,6 +144,7 @@ def remedy(report, name):
 
 
 @both_backends
+@pytest.mark.later_lesson
 def test_the_verdict_follows_the_range_and_the_largest_batch_likely_passes():
     model = hungry()
     reports = [preflight(model, "v5e-1", rows) for rows in (128, 288, 512)]
@@ -180,6 +181,7 @@ def test_remedies_for_activations_equal_the_step_with_them_applied():
 
 
 @pytest.mark.jax
+@pytest.mark.later_lesson
 def test_remedies_for_a_transformer_equal_the_step_with_them_applied():
     size = {"width": 2048, "heads": 16, "depth": 6}
     for length, name, change in (
