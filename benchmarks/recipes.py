@@ -27,6 +27,7 @@ RECIPES = {
     "fit": Recipe("tensorflow"),
     "fit_xla": Recipe("tensorflow", jit_compile=True),  # Keras allows it on one device only.
     "tuned": Recipe("tensorflow", tuned=True),
+    "tuned_xla": Recipe("tensorflow", tuned=True, jit_compile=True),
     "jax": Recipe("jax"),
     "jax_single": Recipe("jax", steps_per_execution=1),
     "tuned_jax": Recipe("jax", tuned=True),

@@ -132,7 +132,7 @@ def main() -> None:
         recipes = [name for name, recipe in RECIPES.items() if recipe.backend in backends]
         unsuited = {"textbook"} if each.model == "light" else set()
         if accelerated or replicas > 1:
-            unsuited.add("fit_xla")
+            unsuited |= {"fit_xla", "tuned_xla"}
         recipes = [name for name in recipes if name not in unsuited]
         heats = [[recipe] for recipe in recipes] if accelerated else [recipes]
         try:

@@ -255,7 +255,9 @@ def _check_labels(stack: Any, sparse: dict[int, tuple[int, Any]]) -> None:
     """JAX gives a class number that is out of range a loss of 0, where TensorFlow refuses it."""
     _, labels, weights = map(jax.tree.leaves, keras.utils.unpack_x_y_sample_weight(stack))
     for at, (classes, ignored) in sparse.items():
-        is_wrong = ((labels[at] < 0) | (labels[at] >= classes)) & (labels[at] != ignored)
+        is_wrong = (labels[at] < 0) | (labels[at] >= classes)
+        if ignored is not None:  # NumPy would compare with None one label at a time.
+            is_wrong &= labels[at] != ignored
         if len(weights) == len(labels) and weights[at].shape == is_wrong.shape:
             is_wrong &= weights[at] != 0
         if is_wrong.any():
