@@ -40,10 +40,12 @@ def test_a_wheel_and_a_git_url_both_carry_the_lessons(environment, tmp_path):
     assert run(sys.executable, "-m", "build", "--wheel", "-o", tmp_path, ROOT).returncode == 0
     python = environment("3.12", [str(next(tmp_path.glob("*.whl")))])
     command = [python.with_name("nbhelpers"), "run", "0", "3", "14"]
-    assert run(*command, cwd=tmp_path).returncode == 0
+    done = run(*command, cwd=tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
     assert run(python, "-m", "pip", "uninstall", "-y", "nbhelpers").returncode == 0
     assert run(python, "-m", "pip", "install", f"git+{ROOT.as_uri()}").returncode == 0
-    assert run(*command, cwd=tmp_path).returncode == 0
+    done = run(*command, cwd=tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 def test_colab_cpu_mends_tfds_and_trains(environment, tfds_folder, tmp_path):

@@ -117,6 +117,8 @@ def diagnose(
             found.need("JAX has no TPU library.", "jax[tpu]")
         elif "jax" not in machine.packages:
             found.need("JAX is not installed.", "jax")
+        if "scipy" not in machine.packages:  # jax 0.12 does not bring it.
+            found.need("Keras needs SciPy to import on JAX.", "scipy")
     for_data = ["tensorflow-datasets", "importlib-resources"] if needs_tensorflow else []
     for name in (*for_data, "matplotlib", "pillow"):
         if name not in machine.packages:

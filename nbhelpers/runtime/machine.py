@@ -19,7 +19,7 @@ TPU_PCI_DEVICES = {
 TENSORFLOW_BUILDS = ("tensorflow", "tensorflow-cpu", "tensorflow-tpu")
 PACKAGES = (
     *TENSORFLOW_BUILDS,
-    *("keras", "jax", "jaxlib", "libtpu", "numpy", "protobuf", "ml-dtypes", "h5py"),
+    *("keras", "jax", "jaxlib", "libtpu", "numpy", "scipy", "protobuf", "ml-dtypes", "h5py"),
     *("tensorflow-datasets", "tensorflow-metadata", "importlib-resources", "matplotlib", "pillow"),
     *("orbax-checkpoint", "keras-hub", "tokenizers", "huggingface-hub", "safetensors"),
 )

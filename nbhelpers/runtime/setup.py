@@ -91,7 +91,7 @@ def setup(
     logging.getLogger("tensorflow").addFilter(_is_news)
     chip = f"TPU chip {machine.chip}" if machine.chip else "no TPU chip"
     print(found.advice() or f"Ready for Keras on {backend} ({machine.platform}, {chip}).")
-    if backend == "jax" and "keras" in machine.packages and "jax" in machine.packages:
+    if backend == "jax" and {"keras", "jax", "scipy"} <= machine.packages.keys():
         _disable_flash_attention("keras_hub" in extras)
 
 

@@ -21,7 +21,7 @@ from nbhelpers.runtime.diagnosis import choose_backend, diagnose
 from nbhelpers.runtime.machine import Machine, inspect_machine
 
 V5E, NETWORK_CARD = ("0x1ae0", "0x0063"), ("0x1ae0", "0x0042")
-COMMON = dict.fromkeys(["importlib-resources", "matplotlib", "pillow"], "1") | {
+COMMON = dict.fromkeys(["importlib-resources", "matplotlib", "pillow", "scipy"], "1") | {
     "tensorflow-datasets": "4.9.10",
     "tensorflow-metadata": "1.21.0",
     "keras": "3.13.2",
@@ -93,6 +93,12 @@ def test_the_quickstart_needs_nothing_on_colab_or_kaggle():
     stock = {name: v for name, v in COLAB_TPU.packages.items() if name != "importlib-resources"}
     for each in (replace(COLAB_TPU, packages=stock), COLAB_CPU, KAGGLE):
         assert diagnose(each, "jax", tf_data=False).problems == []
+
+
+def test_only_keras_on_jax_needs_scipy():
+    packages = {name: version for name, version in MENDED.packages.items() if name != "scipy"}
+    assert diagnose(Machine("local", None, (3, 12), packages), "jax").install == ["scipy"]
+    assert diagnose(Machine("local", None, (3, 12), packages), "tensorflow").install == []
 
 
 @pytest.mark.parametrize(("version", "too_old"), [("3.9.2", True), ("3.10.0", False)])
