@@ -14,6 +14,7 @@ from typing import Any
 
 from nbhelpers.data.datasets import SAMPLES
 from nbhelpers.lesson.course import JAX_COUNTERPARTS
+from nbhelpers.runtime.diagnosis import KERAS_HUB_NEEDS, KERAS_HUB_PINS
 from nbhelpers.runtime.environment import OFFLINE
 from nbhelpers.tools.lessons import all_lessons, declared_parameters, find_notebook
 
@@ -72,11 +73,24 @@ def make_environment(
     return python
 
 
+def add_keras_hub(python: Path, pins: list[str]) -> None:
+    """Install what lesson 17 needs as `make` does, leaving the stack's own Keras in place."""
+    hub, keras, tokenizers = (f"{name}=={version}" for name, version in KERAS_HUB_PINS.items())
+    install = [str(python), "-m", "pip", "install", "--quiet"]
+    # Named again, so that nothing of KerasHub's moves the stack's protobuf.
+    protobuf = [pin for pin in pins if pin in PROTOBUF_5]
+    subprocess.run([*install, tokenizers, *KERAS_HUB_NEEDS, *protobuf], check=True)
+    subprocess.run([*install, "--no-deps", hub], check=True)
+    apart = ["--upgrade", "--target", str(python.parents[1] / "keras-for-hub")]
+    subprocess.run([*install, "--no-deps", *apart, keras], check=True)
+
+
 def run_stack(name: str, lessons: list[str], libtpu: bool) -> bool:
     folder = ROOT / ".compat" / name
     version, pins = STACKS[name]
     print(f"{name}: installing on Python {version}", flush=True)
     python = make_environment(folder, version, [*pins, "--editable", str(ROOT)], libtpu)
+    add_keras_hub(python, pins)
     log = folder / "run.log"
     print(f"{name}: running the lessons; follow {log.relative_to(ROOT)}", flush=True)
     with log.open("w") as output:
