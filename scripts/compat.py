@@ -25,6 +25,7 @@ NEEDS_LIBTPU = (
     "Skipped, because they need libtpu itself: the compiler's second opinion in lessons 10 and 14, "
     "which estimated instead, and doctor on colab-tpu. Run `make compiler` first to include them."
 )
+HUB_PINS = {name: f"{name}=={version}" for name, version in KERAS_HUB_PINS.items()}
 PROTOBUF_5 = ["protobuf==5.29.6", "tensorflow-metadata==1.17.2"]
 STACKS = {
     "latest": ("3.11", ["tensorflow==2.22.0", "keras==3.16.0", "jax==0.10.2", "libtpu==0.0.42.1"]),
@@ -73,24 +74,21 @@ def make_environment(
     return python
 
 
-def add_keras_hub(python: Path, pins: list[str]) -> None:
-    """Install what lesson 17 needs as `make` does, leaving the stack's own Keras in place."""
-    hub, keras, tokenizers = (f"{name}=={version}" for name, version in KERAS_HUB_PINS.items())
-    install = [str(python), "-m", "pip", "install", "--quiet"]
-    # Named again, so that nothing of KerasHub's moves the stack's protobuf.
-    protobuf = [pin for pin in pins if pin in PROTOBUF_5]
-    subprocess.run([*install, tokenizers, *KERAS_HUB_NEEDS, *protobuf], check=True)
-    subprocess.run([*install, "--no-deps", hub], check=True)
+def add_keras_hub(python: Path) -> None:
+    """Install KerasHub and its Keras as `make` does, leaving the stack's own Keras in place."""
+    install = [str(python), "-m", "pip", "install", "--quiet", "--no-deps"]
+    subprocess.run([*install, HUB_PINS["keras-hub"]], check=True)
     apart = ["--upgrade", "--target", str(python.parents[1] / "keras-for-hub")]
-    subprocess.run([*install, "--no-deps", *apart, keras], check=True)
+    subprocess.run([*install, *apart, HUB_PINS["keras"]], check=True)
 
 
 def run_stack(name: str, lessons: list[str], libtpu: bool) -> bool:
     folder = ROOT / ".compat" / name
     version, pins = STACKS[name]
     print(f"{name}: installing on Python {version}", flush=True)
-    python = make_environment(folder, version, [*pins, "--editable", str(ROOT)], libtpu)
-    add_keras_hub(python, pins)
+    requirements = [*pins, HUB_PINS["tokenizers"], *KERAS_HUB_NEEDS, "--editable", str(ROOT)]
+    python = make_environment(folder, version, requirements, libtpu)
+    add_keras_hub(python)
     log = folder / "run.log"
     print(f"{name}: running the lessons; follow {log.relative_to(ROOT)}", flush=True)
     with log.open("w") as output:
