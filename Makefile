@@ -46,7 +46,7 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-compat: $(READY)  ## Run the lessons on four stacks of versions
+compat: $(READY)  ## Run the lessons on five stacks of versions
 	$(BIN)/python scripts/compat.py $(ARGS)
 
 bench: $(READY)  ## Race the training recipes, e.g. make bench ARGS="--json speed.json"

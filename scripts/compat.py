@@ -14,8 +14,8 @@ from typing import Any
 
 from nbhelpers.data.datasets import SAMPLES
 from nbhelpers.lesson.course import JAX_COUNTERPARTS, LESSONS
-from nbhelpers.runtime.diagnosis import KERAS_HUB_NEEDS, KERAS_HUB_PINS
 from nbhelpers.runtime.environment import OFFLINE
+from nbhelpers.runtime.versions import KERAS_HUB_NEEDS, KERAS_HUB_PINS, bounded
 from nbhelpers.tools.lessons import all_lessons, declared_parameters, find_notebook
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -27,14 +27,18 @@ NEEDS_LIBTPU = (
 )
 HUB_PINS = {name: f"{name}=={version}" for name, version in KERAS_HUB_PINS.items()}
 PROTOBUF_5 = ["protobuf==5.29.6", "tensorflow-metadata==1.17.2"]
+COLAB_KERNEL = ["ipykernel==6.17.1", "ipython==7.34.0"]
 STACKS = {
+    # What `pip install .` gives today. New releases reach the newest Python first.
+    "unpinned": ("3.13", []),
     "latest": ("3.11", ["tensorflow==2.22.0", "keras==3.16.0", "jax==0.10.2", "libtpu==0.0.42.1"]),
-    # With Colab's own jax and libtpu, so that preflight has to install a compiler of its own.
+    # Colab's CPU runtime, with the oldest jax that we support. Its libtpu is not the compiler's,
+    # so preflight has to install a compiler of its own.
     "colab": (
         "3.13",
         [
             *("tensorflow==2.20.0", "keras==3.13.2", "jax==0.7.2", "libtpu==0.0.21.1"),
-            *("ipykernel==6.17.1", "ipython==7.34.0", *PROTOBUF_5),
+            *("numpy==2.1.3", *COLAB_KERNEL, *PROTOBUF_5),
         ],
     ),
     "tpu-era": (
@@ -44,9 +48,10 @@ STACKS = {
 }
 # Colab's TPU image, which has no TensorFlow. It runs the exports, beside a described chip.
 COLAB_TPU = [
-    *("keras==3.13.2", "jax==0.7.2", "libtpu==0.0.21.1", "protobuf==7.35.1", "matplotlib"),
-    *("tensorflow-datasets==4.9.10", "ipykernel==6.17.1", "ipython==7.34.0"),
-    *("orbax-checkpoint==0.12.4", "tokenizers==0.22.2", "pandas==2.2.3", "grain==0.2.18"),
+    *("keras==3.13.2", "jax==0.11.2", "libtpu==0.0.50", "protobuf==7.36.2", "numpy==2.1.3"),
+    *("scipy==1.16.3", "orbax-checkpoint==0.12.8", "tokenizers==0.23.3", "grain==0.2.18"),
+    *("scikit-learn==1.6.1", "tensorflow-datasets==4.9.10", "pandas==2.2.3", "matplotlib"),
+    *COLAB_KERNEL,
     "papermill",  # Not on the image: it stands in for Run all.
 ]
 
@@ -66,17 +71,30 @@ def find_python(version: str) -> str:
 def make_environment(
     folder: Path, version: str, requirements: list[str], libtpu: bool = HAS_COMPILER
 ) -> Path:
-    """Create or update a virtual environment, and return its Python."""
+    """Return the Python of a new environment. In an old one, pip would keep what it found."""
     requirements = [each for each in requirements if libtpu or not each.startswith("libtpu")]
-    subprocess.run([find_python(version), "-m", "venv", folder], check=True)
+    subprocess.run([find_python(version), "-m", "venv", "--clear", folder], check=True)
     python = folder / "bin" / "python"
     subprocess.run([python, "-m", "pip", "install", "--quiet", *requirements], check=True)
     return python
 
 
+def versions_in(python: Path) -> dict[str, str]:
+    """The versions of the packages that set-up knows."""
+    code = (
+        "import json; from nbhelpers.runtime.machine import installed_versions;"
+        "print(json.dumps(installed_versions()))"
+    )
+    return dict(json.loads(subprocess.check_output([python, "-c", code], cwd=ROOT)))
+
+
 def add_keras_hub(python: Path) -> None:
     """Install KerasHub and its Keras as `make` does, leaving the stack's own Keras in place."""
-    install = [str(python), "-m", "pip", "install", "--quiet", "--no-deps"]
+    pip = [str(python), "-m", "pip", "install", "--quiet"]
+    stack = [f"{name}=={version}" for name, version in versions_in(python).items()]
+    for_tuning = [HUB_PINS["tokenizers"], *KERAS_HUB_NEEDS, *bounded("scikit-learn")]
+    subprocess.run([*pip, *for_tuning, *stack], check=True)
+    install = [*pip, "--no-deps"]
     subprocess.run([*install, HUB_PINS["keras-hub"]], check=True)
     apart = ["--upgrade", "--target", str(python.parents[1] / "keras-for-hub")]
     subprocess.run([*install, *apart, HUB_PINS["keras"]], check=True)
@@ -86,9 +104,9 @@ def run_stack(name: str, lessons: list[str], libtpu: bool) -> bool:
     folder = ROOT / ".compat" / name
     version, pins = STACKS[name]
     print(f"{name}: installing on Python {version}", flush=True)
-    for_tuning = [HUB_PINS["tokenizers"], *KERAS_HUB_NEEDS, "scikit-learn"]
-    requirements = [*pins, *for_tuning, "--editable", str(ROOT)]
-    python = make_environment(folder, version, requirements, libtpu)
+    python = make_environment(folder, version, [*pins, "--editable", str(ROOT)], libtpu)
+    chosen = ", ".join(" ".join(each) for each in versions_in(python).items())
+    print(f"{name}: has {chosen}", flush=True)
     add_keras_hub(python)
     log = folder / "run.log"
     print(f"{name}: running the lessons; follow {log.relative_to(ROOT)}", flush=True)
@@ -111,9 +129,9 @@ def run_stack(name: str, lessons: list[str], libtpu: bool) -> bool:
 def run_colab_tpu(lessons: list[str], libtpu: bool) -> bool:
     """Do as a reader would: upload each export to a stock runtime, and run all."""
     folder = ROOT / ".compat" / "colab-tpu"
-    shutil.rmtree(folder, ignore_errors=True)  # What set-up installs is part of the check.
     print("colab-tpu: installing on Python 3.13", flush=True)
     python = make_environment(folder, "3.13", COLAB_TPU, libtpu)
+    stock = versions_in(python)
     chip = folder / "pci" / "0000:00:04.0"
     chip.mkdir(parents=True)
     (chip / "vendor").write_text("0x1ae0")
@@ -157,6 +175,10 @@ def run_colab_tpu(lessons: list[str], libtpu: bool) -> bool:
             flush=True,
         )
         passed.append(ok)
+    after = versions_in(python)
+    if moved := [name for name in ("numpy", "protobuf", "jax") if after[name] != stock[name]]:
+        print(f"colab-tpu: FAILED, because set-up changed {', '.join(moved)}", flush=True)
+        passed.append(False)
     if not libtpu:
         return all(passed)
     variables["PYTHONPATH"] = str(ROOT)

@@ -1,18 +1,24 @@
 """Slow: real installs in scratch environments, including Colab's and Kaggle's package sets."""
 
 import json
+import shlex
 import shutil
 import sys
 
 import pytest
 from conftest import HAS_COMPILER, ROOT, run, write_pci
 
-from scripts.compat import make_environment
+from scripts.compat import COLAB_KERNEL, COLAB_TPU, make_environment, versions_in
 
 pytestmark = pytest.mark.slow
-HOSTED = ["keras==3.13.2", "tensorflow-datasets==4.9.10", "importlib-resources", "matplotlib"]
-KERNEL = ["ipykernel==6.17.1", "ipython==7.34.0", "papermill"]
-COLAB_TPU = [*HOSTED, "jax==0.7.2", "libtpu==0.0.21.1", "protobuf==7.35.1"]
+HOSTED = [
+    *("keras==3.13.2", "numpy==2.1.3", "tensorflow-datasets==4.9.10"),
+    *("importlib-resources", "matplotlib"),
+]
+COLAB_CPU = [
+    *("tensorflow==2.20.0", "protobuf==5.29.6", "tensorflow-metadata==1.21.0"),
+    *(*HOSTED, *COLAB_KERNEL, "papermill"),
+]
 
 
 @pytest.fixture
@@ -36,21 +42,65 @@ def run_export(python, name, tmp_path, variables, *parameters):
     )
 
 
-def test_a_wheel_and_a_git_url_both_carry_the_lessons(environment, tmp_path):
-    assert run(sys.executable, "-m", "build", "--wheel", "-o", tmp_path, ROOT).returncode == 0
-    python = environment("3.12", [str(next(tmp_path.glob("*.whl")))])
-    command = [python.with_name("nbhelpers"), "run", "0", "3", "14"]
-    done = run(*command, cwd=tmp_path)
+@pytest.fixture(params=["wheel", "git"])
+def course(request, tmp_path):
+    """What to give pip. The wheel is built from the working tree, and git has the last commit."""
+    if request.param == "git":
+        return f"git+{ROOT.as_uri()}"
+    built = run(sys.executable, "-m", "build", "--wheel", "-o", tmp_path / "dist", ROOT)
+    assert built.returncode == 0, built.stderr[-3000:]
+    return str(next(tmp_path.glob("dist/*.whl")))
+
+
+@pytest.mark.parametrize("version", ["3.11", "3.12", "3.13"])
+def test_lessons_run_without_the_lock(environment, course, version, tmp_path):
+    """Each case has an empty environment, and shares only pip's downloads with the others.
+
+    To run one, add `-k "without_the_lock and git and 3.13"`.
+    """
+    python = environment(version, [course])
+    outside = {"cwd": tmp_path, "env": {"PYTHONPATH": ""}}
+    consistent = run(python, "-m", "pip", "check", **outside)
+    assert consistent.returncode == 0, consistent.stdout
+
+    lessons = ["00_quickstart", "03_keras_fit", "14_your_own_model"]
+    done = run(python.with_name("nbhelpers"), "run", *lessons, **outside)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert run(python, "-m", "pip", "uninstall", "-y", "nbhelpers").returncode == 0
-    assert run(python, "-m", "pip", "install", f"git+{ROOT.as_uri()}").returncode == 0
-    done = run(*command, cwd=tmp_path)
-    assert done.returncode == 0, done.stdout + done.stderr
+    installed = versions_in(python)
+    for lesson in lessons:  # Their kernels must have been this environment's.
+        used = json.loads((tmp_path / "outputs" / lesson / "results.json").read_text())["versions"]
+        assert used["python"].startswith(version)
+        assert (used["tensorflow"], used["jax"]) == (installed["tensorflow"], installed["jax"])
+
+
+def test_the_printed_command_mends_a_numpy_that_breaks_tensorflow(environment):
+    python = environment("3.13", ["tensorflow==2.22.1", "numpy==2.6.0"])
+    assert "_tf_api_names" in run(python, "-c", "import tensorflow").stderr
+    code = "import nbhelpers; nbhelpers.setup(); import tensorflow, tensorflow_datasets"
+    refused = run(python, "-c", code, cwd=ROOT)
+    assert "TensorFlow cannot be imported with NumPy 2.6.0" in refused.stderr
+    _, *arguments = shlex.split(refused.stderr.splitlines()[-1])
+    assert run(python, *arguments).returncode == 0
+    done = run(python, "-c", code, cwd=ROOT)
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
+def test_extras_leave_colabs_packages_alone(environment):
+    """The newest Orbax needs a newer protobuf, and the newest jax a newer NumPy."""
+    python = environment("3.13", COLAB_CPU)
+    before = versions_in(python)
+    code = """
+import nbhelpers; nbhelpers.setup("jax", extras=["orbax", "grain", "sklearn"])
+import tensorflow, tensorflow_datasets as tfds, orbax.checkpoint, grain, sklearn; tfds.core
+"""
+    done = run(python, "-c", code, cwd=ROOT, env={"COLAB_TPU_1VM": ""})
+    assert done.returncode == 0, done.stderr[-3000:]
+    after = versions_in(python)
+    assert [name for name in before if after[name] != before[name]] == ["tensorflow-metadata"]
 
 
 def test_colab_cpu_mends_tfds_and_trains(environment, tfds_folder, tmp_path):
-    pins = ["tensorflow==2.20.0", "protobuf==5.29.6", "tensorflow-metadata==1.21.0"]
-    python = environment("3.13", [*HOSTED, *KERNEL, *pins])
+    python = environment("3.13", COLAB_CPU)
     variables = {"COLAB_TPU_1VM": "", "TFDS_DATA_DIR": tfds_folder}
     done = run_export(python, "03_keras_fit", tmp_path, variables)
     assert done.returncode == 0, done.stderr[-3000:]
@@ -61,7 +111,7 @@ def test_colab_cpu_mends_tfds_and_trains(environment, tfds_folder, tmp_path):
 
 def test_on_colab_tpu_asking_tensorflow_for_the_chip_is_an_error(environment, chip, tmp_path):
     """`make compat` runs every export on these packages."""
-    python = environment("3.13", [*COLAB_TPU, *KERNEL])
+    python = environment("3.13", COLAB_TPU)
     variables = chip | {"COLAB_TPU_1VM": "1"}
     done = run_export(python, "03_keras_fit", tmp_path, variables, "-p", "device", "tpu")
     assert (done.returncode, "no build for Python 3.13" in done.stderr) == (1, True)

@@ -1,23 +1,27 @@
 """What stands between a machine and a Keras backend, and what would mend it. Changes nothing."""
 
 import os
+import re
 import shlex
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from nbhelpers._checks import BACKEND, one_of, require
 from nbhelpers.runtime.machine import Machine
-
-TPU_TENSORFLOW = "2.19.1"  # The last release known to find a TPU. It has no Python 3.13 wheel.
-METADATA_FOR_PROTOBUF_5 = "tensorflow-metadata==1.17.2"
-LEAST_KERAS = (3, 10)  # Before it, metrics fail under TPUStrategy.
-TESTED_KERAS = "keras>=3.13.2"
-# No KerasHub imports under Keras 3.16, and its tokenisers fail with tokenizers 1.0.
-KERAS_HUB_PINS = {"keras-hub": "0.32.0", "keras": "3.15.1", "tokenizers": "0.22.2"}
-# KerasHub is installed without its declared dependencies, one of which would replace TensorFlow.
-KERAS_HUB_NEEDS = (
-    *("regex", "kagglehub", "kagglesdk==0.1.28", "sentencepiece", "huggingface-hub", "safetensors"),
+from nbhelpers.runtime.versions import (
+    BOUNDS,
+    KERAS_HUB_NEEDS,
+    KERAS_HUB_PINS,
+    LAST_TENSORFLOW_THAT_IT_BREAKS,
+    LEAST_KERAS,
+    METADATA_FOR_PROTOBUF_5,
+    NUMPY_THAT_BREAKS_TENSORFLOW,
+    TPU_TENSORFLOW,
+    bounded,
 )
+
+# pip upgrades any of these to suit a new package, even if that breaks TensorFlow or libtpu.
+HELD = ("keras", "numpy", "protobuf", "jax")
 PACKAGE_OF_EXTRA = {"orbax": "orbax-checkpoint", "grain": "grain", "sklearn": "scikit-learn"}
 EXTRAS = (*PACKAGE_OF_EXTRA, "keras_hub")
 
@@ -33,6 +37,18 @@ class Diagnosis:
     def need(self, problem: str, *requirements: str) -> None:
         self.problems.append(problem)
         self.install += [name for name in requirements if name not in self.install]
+
+    def hold_the_rest(self, machine: Machine) -> None:
+        """Make pip choose releases that suit this machine, instead of changing it to suit them."""
+        if not self.install:
+            return
+        asked = {re.split(r"[^\w-]", requirement)[0] for requirement in self.install}
+        held = {name: machine.packages[name] for name in HELD if name in machine.packages}
+        if not machine.hosted and machine.release("numpy") < (2,):
+            held.pop("numpy", None)  # No jax that we support runs on it.
+        self.install += [f"{name}=={held[name]}" for name in held if name not in asked]
+        if "numpy" not in {*asked, *held}:
+            self.install += bounded("numpy")
 
     @property
     def pip_commands(self) -> list[list[str]]:
@@ -94,54 +110,66 @@ def diagnose(
     if use_chip and (closed := _dead_end(machine, backend)):
         return closed
     found = Diagnosis()
-    kept = ["keras", "numpy", "protobuf"]
     if machine.release("keras") < LEAST_KERAS:
-        kept.remove("keras")
-        found.need("Keras 3.10 or later is not installed.", TESTED_KERAS)
+        found.need("Keras 3.10 or later is not installed.", *bounded("keras"))
 
     needs_tensorflow = backend == "tensorflow" or tf_data
-    if backend == "tensorflow" and use_chip:
-        if not _has_tpu_build(machine):
-            found.remove = machine.tensorflow_builds  # They all write to one folder.
-            found.need(
-                f"This TPU needs tensorflow-tpu {TPU_TENSORFLOW} as the only TensorFlow.",
-                f"tensorflow-tpu=={TPU_TENSORFLOW}",
-                METADATA_FOR_PROTOBUF_5,  # That TensorFlow brings protobuf 5 with it.
-            )
-    elif needs_tensorflow and not machine.tensorflow_builds:
+    needs_tpu_build = backend == "tensorflow" and use_chip and not _has_tpu_build(machine)
+    adds_tensorflow = needs_tensorflow and not machine.tensorflow_builds
+    if needs_tpu_build:
+        found.remove = machine.tensorflow_builds  # They all write to one folder.
+        found.need(
+            f"This TPU needs tensorflow-tpu {TPU_TENSORFLOW} as the only TensorFlow.",
+            f"tensorflow-tpu=={TPU_TENSORFLOW}",
+            METADATA_FOR_PROTOBUF_5,  # That TensorFlow brings protobuf 5 with it.
+        )
+    elif adds_tensorflow:
         build = "tensorflow-cpu" if machine.chip else "tensorflow"  # The chip stays JAX's.
-        pins = [f"{name}=={machine.packages[name]}" for name in kept if name in machine.packages]
-        found.need("TensorFlow is not installed.", f"{build}>={TPU_TENSORFLOW}", *pins)
+        found.need("TensorFlow is not installed.", build + BOUNDS["tensorflow"])
+    numpy_is_too_new = machine.release("numpy") >= NUMPY_THAT_BREAKS_TENSORFLOW
+    if numpy_breaks_tensorflow(machine) or (adds_tensorflow and numpy_is_too_new):
+        problem = f"TensorFlow cannot be imported with NumPy {machine.packages['numpy']}."
+        found.need(problem, *bounded("numpy"))
 
     if backend == "jax":
         if use_chip and "libtpu" not in machine.packages:
-            found.need("JAX has no TPU library.", "jax[tpu]")
+            found.need("JAX has no TPU library.", "jax[tpu]" + BOUNDS["jax"])
         elif "jax" not in machine.packages:
-            found.need("JAX is not installed.", "jax")
+            found.need("JAX is not installed.", *bounded("jax"))
         if "scipy" not in machine.packages:  # jax 0.12 does not bring it.
-            found.need("Keras needs SciPy to import on JAX.", "scipy")
+            found.need("Keras needs SciPy to import on JAX.", *bounded("scipy"))
     for_data = ["tensorflow-datasets", "importlib-resources"] if needs_tensorflow else []
     for name in (*for_data, "matplotlib", "pillow"):
         if name not in machine.packages:
-            found.need(f"{name} is not installed.", name)
+            found.need(f"{name} is not installed.", *bounded(name))
     old_protobuf = () < machine.release("protobuf") < (6,)
     metadata = machine.release("tensorflow-metadata")
     if needs_tensorflow and old_protobuf and (not metadata or metadata >= (1, 18)):
         found.need(
             "TensorFlow Datasets needs an older tensorflow-metadata to import with protobuf 5.",
             METADATA_FOR_PROTOBUF_5,
-            f"protobuf=={machine.packages['protobuf']}",
         )
+    elif needs_tensorflow and not needs_tpu_build and "tensorflow-datasets" not in machine.packages:
+        found.install += bounded("tensorflow-metadata")  # TFDS would take any release of it.
+    if not needs_tpu_build:  # That one has to lower NumPy and protobuf, and bounds both itself.
+        found.hold_the_rest(machine)
     return found
+
+
+def numpy_breaks_tensorflow(machine: Machine) -> bool:
+    """Whether `import tensorflow` is known to crash here, which stops lessons on JAX too."""
+    return machine.release("numpy") >= NUMPY_THAT_BREAKS_TENSORFLOW and any(
+        machine.release(build) <= LAST_TENSORFLOW_THAT_IT_BREAKS
+        for build in machine.tensorflow_builds
+    )
 
 
 def diagnose_extras(machine: Machine, extras: Collection[str]) -> Diagnosis:
     """What is missing of the libraries that only some lessons use."""
     found, installed = Diagnosis(), machine.packages
-    same_jax = [f"jax=={installed['jax']}"] if "jax" in installed else []  # libtpu needs it.
     for extra, package in PACKAGE_OF_EXTRA.items():
         if extra in extras and package not in installed:
-            found.need(f"{package} is not installed.", package, *same_jax)
+            found.need(f"{package} is not installed.", *bounded(package))
     if "keras_hub" in extras:
         hub, *others = (f"{name}=={version}" for name, version in KERAS_HUB_PINS.items())
         has_pins = KERAS_HUB_PINS.items() <= installed.items()
@@ -149,6 +177,7 @@ def diagnose_extras(machine: Machine, extras: Collection[str]) -> Diagnosis:
             problem = f"KerasHub needs versions that work together: {', '.join([hub, *others])}."
             found.need(problem, *others, *KERAS_HUB_NEEDS)
             found.install_alone.append(hub)
+    found.hold_the_rest(machine)
     return found
 
 

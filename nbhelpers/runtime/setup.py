@@ -15,14 +15,15 @@ from nbhelpers._internals import avoid_fused_attention
 from nbhelpers.runtime import environment
 from nbhelpers.runtime.diagnosis import (
     EXTRAS,
-    KERAS_HUB_PINS,
     Diagnosis,
     choose_backend,
     diagnose,
     diagnose_extras,
     jax_route,
+    numpy_breaks_tensorflow,
 )
 from nbhelpers.runtime.machine import TENSORFLOW_BUILDS, Machine, inspect_machine
+from nbhelpers.runtime.versions import KERAS_HUB_PINS
 
 _MODULE_OF_PACKAGE = dict.fromkeys(TENSORFLOW_BUILDS, "tensorflow") | {
     "protobuf": "google.protobuf",
@@ -65,7 +66,8 @@ def setup(
     if found.problems and machine.hosted:
         machine = _mend(machine, found)
         found = diagnose(machine, backend, use_chip, tf_data)
-    if (backend == "tensorflow" or tf_data) and not machine.tensorflow_builds:
+    lacks_tensorflow = (backend == "tensorflow" or tf_data) and not machine.tensorflow_builds
+    if lacks_tensorflow or numpy_breaks_tensorflow(machine):
         raise SetupError(found.advice())
     if (missing := diagnose_extras(machine, extras)).problems:
         if not machine.hosted:
@@ -143,7 +145,9 @@ def _pip(machine: Machine, *arguments: str) -> None:
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         fix = "Check the network connection"
-        if machine.platform == "Kaggle":
+        if "ResolutionImpossible" in done.stderr:
+            fix = "No release suits this runtime's packages. Start a fresh runtime, or an older one"
+        elif machine.platform == "Kaggle":
             fix = "Turn on Internet in the notebook's settings (it needs a verified account)"
         raise SetupError(
             f"pip could not {' '.join(arguments)}. {fix}, then run this cell again. "

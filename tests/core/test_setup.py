@@ -19,19 +19,22 @@ from nbhelpers.backends import tensorflow as tensorflow_backend
 from nbhelpers.runtime import environment, machine, setup
 from nbhelpers.runtime.diagnosis import choose_backend, diagnose
 from nbhelpers.runtime.machine import Machine, inspect_machine
+from nbhelpers.runtime.versions import BOUNDS, bounded
 
 V5E, NETWORK_CARD = ("0x1ae0", "0x0063"), ("0x1ae0", "0x0042")
 COMMON = dict.fromkeys(["importlib-resources", "matplotlib", "pillow", "scipy"], "1") | {
     "tensorflow-datasets": "4.9.10",
     "tensorflow-metadata": "1.21.0",
     "keras": "3.13.2",
-    "jax": "0.7.2",
+    "jax": "0.11.2",
+    "numpy": "2.1.3",
 }
 COLAB_CPU = Machine("Colab", None, (3, 13), COMMON | {"tensorflow": "2.20.0", "protobuf": "5.29.6"})
-COLAB_TPU = Machine("Colab", "v5e", (3, 13), COMMON | {"libtpu": "0.0.21.1", "protobuf": "7.35.1"})
+COLAB_TPU = Machine("Colab", "v5e", (3, 13), COMMON | {"libtpu": "0.0.50", "protobuf": "7.36.2"})
 KAGGLE = Machine("Kaggle", "v5e", (3, 12), COLAB_TPU.packages | {"tensorflow-cpu": "2.20.0"})
 RECIPE = {"tensorflow-tpu": "2.19.1", "protobuf": "5.29.6", "tensorflow-metadata": "1.17.2"}
 MENDED = Machine("Kaggle", "v5e", (3, 12), COLAB_TPU.packages | RECIPE)
+TENSORFLOW_CPU = "tensorflow-cpu" + BOUNDS["tensorflow"]
 
 
 @pytest.mark.parametrize(
@@ -55,14 +58,15 @@ def test_platform_and_chip(tmp_path, variables, devices, platform, chip):
 
 def test_each_platform_gets_its_own_plan():
     mend = ["tensorflow-metadata==1.17.2"]
-    assert diagnose(COLAB_CPU, "tensorflow").install == [*mend, "protobuf==5.29.6"]
+    held = ["keras==3.13.2", "numpy==2.1.3", "protobuf==5.29.6", "jax==0.11.2"]
+    assert diagnose(COLAB_CPU, "tensorflow").install == [*mend, *held]
     kaggle = diagnose(KAGGLE, "tensorflow")
     assert (kaggle.remove, kaggle.install) == (
         ["tensorflow-cpu"],
         ["tensorflow-tpu==2.19.1", *mend],
     )
     assert diagnose(MENDED, "tensorflow").advice() == diagnose(KAGGLE, "jax").advice() == ""
-    assert diagnose(COLAB_TPU, "jax").install[0] == "tensorflow-cpu>=2.19.1"
+    assert diagnose(COLAB_TPU, "jax").install[0] == TENSORFLOW_CPU
 
 
 @pytest.mark.parametrize(
@@ -97,7 +101,9 @@ def test_the_quickstart_needs_nothing_on_colab_or_kaggle():
 
 def test_only_keras_on_jax_needs_scipy():
     packages = {name: version for name, version in MENDED.packages.items() if name != "scipy"}
-    assert diagnose(Machine("local", None, (3, 12), packages), "jax").install == ["scipy"]
+    assert diagnose(Machine("local", None, (3, 12), packages), "jax").install[:1] == bounded(
+        "scipy"
+    )
     assert diagnose(Machine("local", None, (3, 12), packages), "tensorflow").install == []
 
 
@@ -105,7 +111,7 @@ def test_only_keras_on_jax_needs_scipy():
 def test_an_old_keras_is_upgraded_and_not_pinned(version, too_old):
     found = diagnose(replace(COLAB_TPU, packages=COLAB_TPU.packages | {"keras": version}), "jax")
     asked = [each for each in found.install if each.startswith("keras")]
-    assert asked == ["keras>=3.13.2" if too_old else f"keras=={version}"]
+    assert asked == (bounded("keras") if too_old else [f"keras=={version}"])
 
 
 @pytest.mark.parametrize(
@@ -129,7 +135,7 @@ def test_colabs_tpu_image_gets_a_tensorflow_that_leaves_the_chip_alone(set_up, d
     del os.environ["TPU_LOAD_LIBRARY"]
     after = replace(COLAB_TPU, packages=COLAB_TPU.packages | {"tensorflow-cpu": "2.22.0"})
     set_up(COLAB_TPU, after, device=device)
-    assert [command[:2] for command in set_up.pip] == [["install", "tensorflow-cpu>=2.19.1"]]
+    assert [command[:2] for command in set_up.pip] == [["install", TENSORFLOW_CPU]]
     assert os.environ["TPU_LOAD_LIBRARY"] == "0"
 
 
@@ -145,10 +151,12 @@ def test_a_run_without_this_hosts_chip_gets_no_tpu_recipe(set_up, options, capsy
 def set_up(monkeypatch):
     """Runs set-up on a described machine, which becomes `after` once pip has installed."""
 
-    def set_up(before, after=None, backend="tensorflow", pip_status=0, **options):
+    def set_up(
+        before, after=None, backend="tensorflow", pip_status=0, pip_says="no route", **options
+    ):
         def pip(command, **_):
             set_up.pip.append(command[5:])
-            return subprocess.CompletedProcess(command, pip_status, "", "no route")
+            return subprocess.CompletedProcess(command, pip_status, "", pip_says)
 
         monkeypatch.setattr(setup, "inspect_machine", lambda: after if set_up.pip else before)
         monkeypatch.setattr(setup, "subprocess", SimpleNamespace(run=pip))
@@ -163,6 +171,19 @@ def test_without_internet_kaggle_loses_nothing(set_up):
     with pytest.raises(nbhelpers.SetupError, match="Turn on Internet"):
         set_up(KAGGLE, pip_status=1)
     assert [command[:2] for command in set_up.pip] == [["install", "--dry-run"]]
+
+
+def test_a_conflict_of_versions_is_not_blamed_on_the_network(set_up):
+    with pytest.raises(nbhelpers.SetupError, match="No release suits this runtime"):
+        set_up(KAGGLE, pip_status=1, pip_says="ERROR: ResolutionImpossible")
+
+
+@pytest.mark.parametrize("options", [{}, {"backend": "jax", "tf_data": False}])
+def test_a_numpy_that_breaks_tensorflow_stops_set_up_on_a_laptop(set_up, options):
+    packages = COMMON | {"tensorflow": "2.22.1", "numpy": "2.6.0"}
+    with pytest.raises(nbhelpers.SetupError, match=r"(?s)NumPy 2\.6\.0.*install 'numpy.*<2\.6'"):
+        set_up(Machine("local", None, (3, 13), packages), **options)
+    assert set_up.pip == []
 
 
 def test_replacing_a_loaded_module_asks_for_a_restart_until_it_happens(set_up):
