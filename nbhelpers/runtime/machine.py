@@ -16,6 +16,8 @@ TPU_PCI_DEVICES = {
     "0x006f": "v6e",
     "0x0076": "TPU7x",
 }
+DEVICE_FILES = Path("/dev")
+CHIP_FILES = ("accel[0-9]*", "vfio/[0-9]*")  # How a driver offers a chip up to v4, and a later one.
 TENSORFLOW_BUILDS = ("tensorflow", "tensorflow-cpu", "tensorflow-tpu")
 PACKAGES = (
     *TENSORFLOW_BUILDS,
@@ -56,8 +58,11 @@ def find_chip() -> str | None:
         if vendor == GOOGLE_PCI_VENDOR and kind in TPU_PCI_DEVICES:
             return TPU_PCI_DEVICES[kind]
     # Colab defines its variable on every runtime, and leaves it empty on those without a TPU.
-    announced = "1" in (os.getenv("COLAB_TPU_1VM"), os.getenv("ISTPUVM"))
-    return "unidentified" if announced else None
+    if os.getenv("COLAB_TPU_1VM") == "1":
+        return "unidentified"
+    # Kaggle's is part of its image, with or without a chip. Other hardware has such files too.
+    has_files = any(any(DEVICE_FILES.glob(pattern)) for pattern in CHIP_FILES)
+    return "unidentified" if os.getenv("ISTPUVM") and has_files else None
 
 
 def installed_versions() -> dict[str, str]:
