@@ -2,18 +2,23 @@
 
 import json
 import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from nbhelpers._errors import ParameterError
+from nbhelpers.tools.credentials import refuse_secret_values
 
 METADATA = "kernel-metadata.json"
 MOST_BYTES = 1_000_000  # Kaggle refuses a larger notebook.
 SOURCES = ("dataset_sources", "competition_sources", "kernel_sources", "model_sources")
+# What a reader may set in the file. One that was pulled also names the last run's image and number.
+KEPT = ("title", "is_private", "enable_internet", *SOURCES)
 
 
-def metadata_for(notebook: Path, text: str, owner: str, device: str) -> dict[str, Any]:
-    """What a reader has added to an earlier export's file, such as their data, is kept."""
+def metadata_for(
+    source: Path, notebook: Path, text: str, owner: str, device: str
+) -> dict[str, object]:
+    """The reader's data and title are kept, from an earlier export's file or a pulled one."""
     if len(text.encode()) >= MOST_BYTES:
         raise ParameterError(
             f"{notebook.name} would be {len(text.encode()):,} bytes, and Kaggle takes less than "
@@ -24,13 +29,14 @@ def metadata_for(notebook: Path, text: str, owner: str, device: str) -> dict[str
         raise ParameterError(f"Rename {notebook.name}: Kaggle takes 1 to 50 letters and digits.")
     if len(title) < 5:  # The least that Kaggle accepts.
         title += " notebook"
-    metadata: dict[str, Any] = {"title": title, "is_private": True, "enable_internet": True}
+    metadata: dict[str, object] = {"title": title, "is_private": True, "enable_internet": True}
     metadata |= {name: [] for name in SOURCES}
-    if (file := notebook.with_name(METADATA)).exists():
-        try:
-            metadata |= json.loads(file.read_bytes())
-        except (ValueError, TypeError) as error:
-            raise ParameterError(f"Mend or delete {file}, which is not JSON: {error}") from error
+    pulled = _read(source.with_name(METADATA))
+    if pulled.get("code_file") == source.name:
+        metadata |= {name: pulled[name] for name in SOURCES if pulled.get(name)}
+    earlier = _read(notebook.with_name(METADATA))
+    metadata |= {name: earlier[name] for name in KEPT if earlier.get(name) not in (None, [], "")}
+    refuse_secret_values("", metadata, METADATA)
     on_tpu = device in ("tpu", "auto")
     return metadata | {
         "id": f"{owner}/{'-'.join(_words(str(metadata['title'])))}",  # Kaggle wants them alike.
@@ -41,6 +47,21 @@ def metadata_for(notebook: Path, text: str, owner: str, device: str) -> dict[str
         "enable_tpu": on_tpu,
         "machine_shape": "TpuV5E8" if on_tpu else "",
     }
+
+
+def count_sources(notebook_metadata: Mapping[str, object]) -> int:
+    """How many inputs a notebook had on Kaggle. It lists their numbers, and a push needs names."""
+    match notebook_metadata:
+        case {"kaggle": {"dataSources": [*sources]}}:
+            return len(sources)
+    return 0
+
+
+def _read(file: Path) -> dict[str, object]:
+    try:
+        return {**json.loads(file.read_bytes())} if file.exists() else {}
+    except (ValueError, TypeError) as error:
+        raise ParameterError(f"Mend or delete {file}, which is not JSON: {error}") from error
 
 
 def _words(name: str) -> list[str]:

@@ -79,10 +79,11 @@ def declared_parameters(path: Path) -> list[str]:
 def parameter_defaults(notebook: Any, file_name: str) -> dict[str, Any]:
     """Each parameter's default, or None if that is no literal.
 
-    Read with Python's own parser: papermill's skips any line that holds a second "=".
+    Read with Python's own parser: papermill's skips any line that holds a second "=". Only the
+    first tagged cell counts, since papermill sets the values after it and a later one undoes that.
     """
     defaults: dict[str, Any] = {}
-    for cell in tagged(notebook, "parameters"):
+    for cell in tagged(notebook, "parameters")[:1]:
         try:
             tree = ast.parse(cell.source)
         except SyntaxError as error:

@@ -4,11 +4,13 @@ import ast
 import hashlib
 import json
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 import nbformat
+from nbformat import NotebookNode
 from papermill.translators import PythonTranslator
 
 import nbhelpers
@@ -17,6 +19,7 @@ from nbhelpers.lesson.course import JAX_COUNTERPARTS
 from nbhelpers.lesson.parameters import OPTIONAL_TEXT, RULES
 from nbhelpers.tools import lessons
 from nbhelpers.tools.archive import helper_archive
+from nbhelpers.tools.neighbours import modules_to_carry, refuse_local_values
 
 UNPACK = """\
 # @title The course's helpers: run this cell, there is no need to read it
@@ -43,6 +46,7 @@ os.environ["NBHELPERS_SAMPLE_SOURCE"] = "tfds\""""
 TENSORFLOW_RUNTIME = "2026.07"
 LESSON_LINK = re.compile(r"\[([^\]]*)\]\((\d\d_\w+\.ipynb)\)")
 MANUAL_LINK = re.compile(r"\[([^\]]*)\]\(\.\./(docs/[\w-]+\.md)(#[\w-]+)?\)")
+SET_AGAIN = "# Set by the export. As under papermill, the lines above use the defaults."
 KERNEL = {"display_name": "Python 3", "language": "python", "name": "python3"}
 
 INSTALL = """\
@@ -68,8 +72,26 @@ if not find_chip():
         "This notebook was exported for a TPU, and this machine has none. Check the accelerator, "
         "your quota and that your account is verified, or export it again with -p device cpu."
     )"""
+
+# In the current folder, where `import`, `%run` and `!python` all look.
+OWN_FILES = """\
+# @title Your own files, which were beside this notebook
+import importlib
+import pathlib
+
+_files = {{
+{files}}}
+
+for _name, _code in _files.items():
+    _file = pathlib.Path(_name)
+    if not _file.exists():
+        _file.parent.mkdir(parents=True, exist_ok=True)
+        _file.write_bytes(_code)
+    elif _file.read_bytes().splitlines() != _code.splitlines():
+        raise RuntimeError(f"Another {{_name}} is here. Delete it, or skip this cell to use it.")
+importlib.invalidate_caches()"""
 # How the cells begin that an earlier export added to a notebook that is exported again.
-ADDED_CELLS = tuple(source[:30] for source in (UNPACK, INSTALL, REQUIRE_TPU))
+ADDED_CELLS = tuple(source[:30] for source in (UNPACK, INSTALL, REQUIRE_TPU, OWN_FILES))
 
 
 def fingerprint(notebook: Any) -> str:
@@ -93,20 +115,24 @@ def make_standalone(
     repo: str | None,
     all_helpers: bool,
 ) -> None:
-    nbformat.v4.upgrade(notebook)  # An older format has no ids for cells.
+    """Change a pruned notebook in place."""
+    files = _files_carried_before(notebook)
     notebook.cells = [cell for cell in notebook.cells if not cell.source.startswith(ADDED_CELLS)]
+    for number, cell in enumerate(notebook.cells):  # An editor's ids are random, or missing.
+        cell.id = f"cell-{number}"
     code = lessons.cells_of(notebook, "code")
     if not code:
         raise ParameterError(f"{path.name} has no code cell, so there is nothing to run.")
     if lessons.tagged(notebook, "injected-parameters"):
         raise ParameterError(f"{path} holds the values of a run. Export the notebook that was run.")
     is_lesson = path in lessons.all_lessons()
-    for cell in code:
-        cell.outputs, cell.execution_count = [], None
-    for cell in lessons.tagged(notebook, "parameters"):
+    for cell in lessons.tagged(notebook, "parameters")[:1]:
         if is_lesson:
             cell.source = re.sub(r"(?m)^\w+ = .*", lambda line: _form_field(line[0]), cell.source)
         cell.source = _with_values(cell.source, values)
+        refuse_local_values(path, [cell.source for cell in code], cell.source)
+    sources = [cell.source for cell in code]
+    files |= modules_to_carry(path, sources)
     page = f"{repo}/blob/main/{quote(_path_in_repository(target))}"
     siblings = f"https://colab.research.google.com/github/{page.rpartition('/')[0]}"
     # An upload has no neighbours, so without a repository a link becomes the file's name.
@@ -115,14 +141,12 @@ def make_standalone(
     for cell in lessons.cells_of(notebook, "markdown"):
         cell.source = MANUAL_LINK.sub(to_manual, LESSON_LINK.sub(link, cell.source))
     lessons.embed_diagrams(notebook)
-    for request in ("accelerator", "colab"):
-        notebook.metadata.pop(request, None)
     notebook.metadata.update(_runtime_request(path.stem, device), kernelspec=KERNEL)
 
     if repo:
         source = INSTALL.format(repo=repo)
     else:  # A reader's own code may reach the helpers in ways that we cannot see.
-        uses = "\n".join(cell.source for cell in code) if is_lesson and not all_helpers else None
+        uses = "\n".join(sources) if is_lesson and not (all_helpers or files) else None
         source = UNPACK.format(version=nbhelpers.__version__, archive=helper_archive(uses))
     if repo and notebook.cells[0].cell_type == "markdown":
         notebook.cells[0].source += (
@@ -134,6 +158,8 @@ def make_standalone(
     added = {"helpers": source}
     if device == "tpu" and values.get("tpu_name", "local") == "local":
         added["require-tpu"] = REQUIRE_TPU
+    if files:
+        added["own-files"] = _own_files_cell(files)
     for name, source in added.items():
         cell = nbformat.v4.new_code_cell(source, id=name)
         cell.metadata.jupyter = {"source_hidden": True}
@@ -147,25 +173,60 @@ def make_standalone(
     notebook.metadata["nbhelpers_export"] = fingerprint(notebook)
 
 
-def _with_values(source: str, values: dict[str, Any]) -> str:
-    """A parameters cell with other defaults, so that its comments and form fields still hold."""
-    text = source.encode()  # Python's parser counts columns in bytes.
-    lines, body = text.splitlines(keepends=True), ast.parse(source).body
-    in_place = set()
-    for node in reversed(body):  # From the end, so that an edit does not move the next one.
-        match node:
-            case ast.Assign([ast.Name(name)], old) | ast.AnnAssign(ast.Name(name), _, old):
-                if name in values and old and old.end_lineno:
-                    start = sum(map(len, lines[: old.lineno - 1])) + old.col_offset
-                    end = sum(map(len, lines[: old.end_lineno - 1])) + (old.end_col_offset or 0)
-                    new = PythonTranslator.translate(values[name]).encode()
-                    text = text[:start] + new + text[end:]
-                    in_place.add(name)
-    # What is set in another way, as in `a, b = 1, 2`, is set again at the end.
-    stored = {node.id for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Name)}
-    for name in sorted((values.keys() & stored) - in_place):
-        text += f"\n{name} = {PythonTranslator.translate(values[name])}".encode()
-    return text.decode()
+def _own_files_cell(files: dict[str, bytes]) -> str:
+    entries = ""
+    for name, code in files.items():
+        lines = "".join(f"        {line!r}\n" for line in code.splitlines(keepends=True) or [b""])
+        entries += f"    {name!r}: (\n{lines}    ),\n"
+    return OWN_FILES.format(files=entries)
+
+
+def _files_carried_before(notebook: NotebookNode) -> dict[str, bytes]:
+    """An export that is exported again has left its neighbours behind, so it keeps its copies."""
+    for cell in notebook.cells:
+        if cell.source.startswith(OWN_FILES[:30]):
+            try:
+                return ast.literal_eval(cell.source.split("\n_files = ")[1].split("\n\nfor ")[0])
+            except (IndexError, SyntaxError, ValueError):
+                raise ParameterError("Mend or delete the cell called Your own files.") from None
+    return {}
+
+
+def _with_values(source: str, values: Mapping[str, object]) -> str:
+    """A parameters cell that ends with these values, and otherwise computes what it did.
+
+    papermill sets its values after the cell, so what the cell derives comes from the defaults. A
+    default is therefore replaced only where nothing can see it. Otherwise the value is set again
+    at the end, and takes its form field along.
+    """
+    for name, value in values.items():
+        body = ast.parse(source).body
+        if not (uses := [statement for statement in body if name in _names_in(statement)]):
+            continue
+        new, field = PythonTranslator.translate(value), b""
+        lines = source.encode().splitlines(keepends=True)  # The parser counts columns in bytes.
+        from_last_use = ast.Module(body[body.index(uses[-1]) :], [])
+        may_be_seen = any(isinstance(node, ast.Call) for node in ast.walk(from_last_use))
+        match uses[-1]:
+            case ast.Assign([ast.Name(target)], old) | ast.AnnAssign(ast.Name(target), _, old):
+                if target == name and old and not may_be_seen:
+                    before = lines[old.lineno - 1][: old.col_offset]
+                    after = lines[(old.end_lineno or 0) - 1][old.end_col_offset :]
+                    lines[old.lineno - 1 : old.end_lineno] = [before + new.encode() + after]
+                    source = b"".join(lines).decode()
+                    continue
+        form = re.compile(rf"({name}\s*[:=].*?)( *# ?@param.*)".encode())
+        for statement in uses:
+            if found := form.match(line := lines[statement.lineno - 1]):
+                lines[statement.lineno - 1], field = found[1] + line[found.end() :], found[2]
+        source = b"".join(lines).decode()
+        heading = "" if SET_AGAIN in source else f"\n\n{SET_AGAIN}"
+        source += f"{heading}\n{name} = {new}{field.decode()}"
+    return source
+
+
+def _names_in(code: ast.AST) -> set[str]:
+    return {node.id for node in ast.walk(code) if isinstance(node, ast.Name)}
 
 
 def _runtime_request(lesson: str, device: str) -> dict[str, Any]:

@@ -86,10 +86,14 @@ def read_files(paths: list[str]) -> dict[str, Any]:
         except OSError as error:
             raise ParameterError(f"Cannot read {path}: {error.strerror}.") from error
         except yaml.YAMLError as error:
+            # YAML's own message quotes the line, which may hold a secret.
+            marks = (getattr(error, name, None) for name in ("context_mark", "problem_mark"))
+            lines = dict.fromkeys(f"line {mark.line + 1}" for mark in marks if mark)
             raise ParameterError(
                 f"{path} is not YAML. Save it as UTF-8, with a line such as `epochs: 3` for each "
-                f"parameter, and indent with spaces. The cause: {error}"
-            ) from error
+                "parameter, and indent with spaces."
+                + (f" See {' and '.join(lines)}." if lines else "")
+            ) from None
         if not isinstance(document, yaml.MappingNode):
             raise ParameterError(
                 f"{path} sets no parameters. Give each a line such as `epochs: 3`, with the space."
@@ -109,7 +113,10 @@ def _plain(node: Any, path: str) -> Any:
                     f"Line {key.start_mark.line + 1} of {path} sets {name} again. Keep one."
                 )
             if ":" in name and not inner.value:  # YAML takes {a:1} for a key without a value.
-                raise ParameterError(f"{path} has {name}. Put a space after the colon.")
+                raise ParameterError(
+                    f"Line {key.start_mark.line + 1} of {path} has a name with no value. "
+                    "Put a space after the colon."
+                )
             mapping[name] = _plain(inner, path)
         return mapping
     if node.style:  # Quoted, and so text whatever it looks like.

@@ -15,6 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nbhelpers.lesson.settings import Settings
+from nbhelpers.runtime import machine
 from nbhelpers.tools.cli import main
 from nbhelpers.tools.lessons import parameter_defaults, read_notebook
 from nbhelpers.tools.standalone import _with_values
@@ -60,11 +61,11 @@ def mine(tmp_path):
     return path
 
 
-def run_cells(notebook, folder, *chips):
+def run_cells(notebook, folder, *chips, **variables):
     """Where nothing is installed, on a machine with these chips."""
     code = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "code")
     (folder / "cells.py").write_text(code)
-    variables = {"NBHELPERS_PCI_DIR": write_pci(folder / f"pci-{len(chips)}", *chips)}
+    variables |= {"NBHELPERS_PCI_DIR": write_pci(folder / f"pci-{len(chips)}", *chips)}
     return run(sys.executable, "-S", "cells.py", cwd=folder, env=variables | {"TMPDIR": folder})
 
 
@@ -149,9 +150,30 @@ def test_a_refusal_writes_nothing(words, said, tmp_path, monkeypatch, capsys):
     assert said in capsys.readouterr().err and not (tmp_path / "out").exists()
 
 
-def test_a_local_folder_is_said_to_stay_behind(tmp_path, capsys):
-    assert export(tmp_path / "out", 14, "-p", "data", tmp_path) == 0
-    assert f"data names {tmp_path} on this machine" in capsys.readouterr().out
+def test_kaggles_variable_is_no_chip(mine, tmp_path):
+    assert export(tmp_path / "out", mine, "--kaggle", "me") == 0
+    notebook = read_notebook(tmp_path / "out" / "mine" / "mine.ipynb")
+    assert "exported for a TPU" in run_cells(notebook, tmp_path, ISTPUVM=1).stderr
+    assert run_cells(notebook, tmp_path, ("0x1ae0", "0x0063"), ISTPUVM=1).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("variable", "file", "chip"),
+    [
+        ("ISTPUVM", "vfio/vfio", None),  # The driver's own file, which is there with no device.
+        ("ISTPUVM", "accel/accel0", None),  # A laptop's neural processor.
+        ("ISTPUVM", "vfio/0", "unidentified"),
+        ("ISTPUVM", "accel0", "unidentified"),
+        ("ELSEWHERE", "vfio/0", None),
+    ],
+)
+def test_an_unlisted_chip_on_kaggle_needs_its_file(variable, file, chip, tmp_path, monkeypatch):
+    (tmp_path / file).parent.mkdir(exist_ok=True)
+    (tmp_path / file).touch()
+    monkeypatch.setattr(machine, "DEVICE_FILES", tmp_path)
+    monkeypatch.setenv("NBHELPERS_PCI_DIR", str(write_pci(tmp_path / "pci")))
+    monkeypatch.setenv(variable, "1")
+    assert machine.find_chip() == chip
 
 
 @pytest.fixture
