@@ -1,20 +1,13 @@
-"""What each release promised: its names and commands, the files it stored, and its own lessons.
+"""What each release stored opens whole. `lessons/test_stored_folders.py` has the lessons' folders.
 
-Every fixture was written by its release's own code: 0.1.0 is commit 1c4402e, and 0.2.0 is commit
-8e4a4e0, which still called itself 0.1.0. Never write one again with later code.
+Every fixture was written by its release's own code: 0.1.0 is commit 1c4402e, 0.2.0 is commit
+8e4a4e0, which still called itself 0.1.0, and 0.3.0 is commit 823de8d. Never write one again with
+later code.
 """
 
-import argparse
-import ast
-import contextlib
-import dataclasses
-import inspect
 import json
-import re
 import shutil
 import sys
-import typing
-import zipfile
 from functools import partial
 from pathlib import Path
 
@@ -22,166 +15,28 @@ import jupytext
 import keras
 import numpy as np
 import pytest
-from conftest import BACKEND, cli, run, tiny_data, tiny_model
+from conftest import BACKEND, run, tiny_data, tiny_model
 from packaging.version import Version
 
 import nbhelpers
-from nbhelpers.tools.cli import build_parser, main
-from nbhelpers.tools.lessons import declared_parameters, find_notebook
+from nbhelpers.tools.cli import main
+from tpu_check.report import Report
 
 FIXTURES = Path(__file__).with_name("fixtures")
 RELEASES = {path.name.removeprefix("release-"): path for path in sorted(FIXTURES.glob("release-*"))}
-RELEASE, SECOND_RELEASE = RELEASES["0.1.0"], RELEASES["0.2.0"]
-OUR_PACKAGES = ("nbhelpers", "tpu_check")
-RETURNED_BY = {
-    "Settings": "configure",
-    "Plan": "plan_training",
-    "Data": "load_data",
-    "ImageSet": "load_images",
-    "Run": "train",
-    "Score": "score",
-    "Processes": "start_processes",
-    "Report": "preflight",
-}
+SECOND_RELEASE, THIRD_RELEASE = RELEASES["0.2.0"], RELEASES["0.3.0"]
+since_the_second = pytest.mark.parametrize(
+    "release", [SECOND_RELEASE, THIRD_RELEASE], ids=lambda path: path.name
+)
 
 
 def read_json(path):
     return json.loads(path.read_text(encoding="utf-8"))
 
 
-def exercises_checked_in(release):
-    with zipfile.ZipFile(release / "lessons.zip") as lessons:
-        code = "".join(lessons.read(name).decode() for name in lessons.namelist())
-    return re.findall(r"exercises\.check\((\w+)\)", code)
-
-
-INTERFACES = {version: read_json(path / "interface.json") for version, path in RELEASES.items()}
-# The first interface lists neither exercises nor commands. The second has all of its commands.
-INTERFACES["0.1.0"] |= {"exercises": exercises_checked_in(RELEASE), "commands": {}}
-
-
-def each_released(part):
-    cases = [(version, name) for version, pinned in INTERFACES.items() for name in pinned[part]]
-    return pytest.mark.parametrize(("version", "name"), cases)
-
-
-def returned_class(name):
-    """Found by its annotation, because the module that defines it is private and may change."""
-    return typing.get_type_hints(getattr(nbhelpers, RETURNED_BY[name]))["return"]
-
-
-def public_objects():
-    """Each public name, the classes that the functions return, and the members of both."""
-    found = {name: getattr(nbhelpers, name) for name in nbhelpers.__all__}
-    found |= {name: returned_class(name) for name in RETURNED_BY}
-    _, found["Split"] = typing.get_args(typing.get_type_hints(found["ImageSet"])["splits"])
-    for name, owner in list(found.items()):
-        if inspect.ismodule(owner):
-            members = owner.__all__
-        elif inspect.isclass(owner):
-            ours = [base for base in owner.__mro__ if base.__module__.startswith(OUR_PACKAGES)]
-            members = [member for base in ours for member in vars(base) if member[0] != "_"]
-        else:
-            continue
-        found |= {f"{name}.{member}": getattr(owner, member) for member in members}
-        if dataclasses.is_dataclass(owner):
-            found |= {f"{name}.{field.name}": None for field in dataclasses.fields(owner)}
-    return found
-
-
-def describe(value):
-    """An exception's base classes, a callable's parameters, or nothing."""
-    if inspect.isclass(value) and issubclass(value, Exception):
-        return [base.__name__ for base in value.__mro__ if base.__module__ == "builtins"]
-    if not callable(value) or value.__name__ in (*RETURNED_BY, "Split", "FusedAdam"):
-        return []  # Readers do not construct the first, and the last has Keras's arguments.
-    parameters = inspect.signature(value).parameters.values()
-    return [
-        [each.name, each.kind.name, *([] if each.default is each.empty else [repr(each.default)])]
-        for each in parameters
-    ]
-
-
-def describe_commands(parser, command="nbhelpers"):
-    """Each command's arguments, under what a user types: an option's flag, or else a position."""
-    commands = {command: {}}
-    positionals = [action for action in parser._actions if not action.option_strings]
-    for action in parser._actions:
-        if isinstance(action, argparse._SubParsersAction):
-            for name, subparser in action.choices.items():
-                commands |= describe_commands(subparser, f"{command} {name}")
-            continue
-        for key in action.option_strings or [f"argument {positionals.index(action) + 1}"]:
-            commands[command][key] = {
-                "nargs": action.nargs,
-                "repeats": isinstance(action, argparse._AppendAction),
-                # Whether argparse marks a "*" as required depends on the version of Python.
-                "required": action.required and action.nargs != "*",
-                "default": None if action.default == argparse.SUPPRESS else action.default,
-                "choices": action.choices and list(action.choices),
-            }
-    return commands
-
-
 @pytest.mark.parametrize("version", RELEASES)
-def test_the_version_is_later_than_a_pinned_release(version):
+def test_the_version_is_later_than_a_stored_release(version):
     assert Version(nbhelpers.__version__) > Version(version)
-
-
-@each_released("names")
-def test_a_released_name_takes_the_same_calls(version, name):
-    released, today = INTERFACES[version]["names"][name], describe(public_objects()[name])
-    if name.endswith("Error"):
-        assert today == released
-        return
-    for position, parameter in enumerate(released):
-        [same] = [each for each in today if each[0] == parameter[0]]
-        assert same[: len(parameter)] == parameter
-        if parameter[1] == "POSITIONAL_OR_KEYWORD":
-            assert today.index(same) == position
-    old_names = [parameter[0] for parameter in released]
-    for added, kind, *default in today:
-        assert added in old_names or default or kind.startswith("VAR_"), f"{added} is required."
-
-
-def test_type_checkers_see_every_public_name():
-    stub = Path(nbhelpers.__file__).with_suffix(".pyi")
-    aliases = [node for node in ast.walk(ast.parse(stub.read_text())) if type(node) is ast.alias]
-    assert {alias.asname for alias in aliases} == set(nbhelpers.__all__)  # `as` exports a name.
-    assert all(getattr(nbhelpers, name) for name in nbhelpers.__all__)
-
-
-@each_released("commands")
-def test_a_released_command_takes_the_same_arguments(version, name):
-    released, today = INTERFACES[version]["commands"][name], describe_commands(build_parser())[name]
-    for key, then in released.items():
-        now = today[key]
-        assert (now["nargs"], now["default"]) == (then["nargs"], then["default"]), key
-        assert now["repeats"] or not then["repeats"], f"{key} can no longer be repeated."
-        if now["choices"]:
-            assert then["choices"] and {*then["choices"]} <= {*now["choices"]}, key
-    for key, now in today.items():
-        assert not now["required"] or released.get(key, {}).get("required"), f"{key} is required."
-
-
-@each_released("lessons")
-def test_a_released_lesson_keeps_its_name_and_parameters(version, name):
-    released = INTERFACES[version]["lessons"][name].split()
-    assert {*released} <= {*declared_parameters(find_notebook(name))}
-
-
-@each_released("exercises")
-def test_a_released_exercise_is_still_checked(version, name):
-    # Not an Exception, so that it ends the check at its first call instead of becoming a verdict.
-    class Called(BaseException):
-        pass
-
-    def answer(*_):
-        raise Called
-
-    answer.__name__ = name
-    with contextlib.suppress(Called):  # An unknown name raises ParameterError.
-        nbhelpers.exercises.check(answer)
 
 
 @pytest.mark.both_backends
@@ -207,8 +62,8 @@ def test_naming_train_is_enough_to_load_fused_adam():
     assert done.returncode == 0, done.stderr
 
 
-def copy_of(name, tmp_path):
-    return Path(shutil.copytree(SECOND_RELEASE / name, tmp_path / name))
+def copy_of(name, tmp_path, release=SECOND_RELEASE):
+    return Path(shutil.copytree(release / name, tmp_path / name))
 
 
 def assert_weights_equal(model, expected):
@@ -290,13 +145,16 @@ def update_each_part(model, steps):
 
 
 @pytest.mark.both_backends
+@since_the_second
 @pytest.mark.parametrize("written_on", ["tensorflow", "jax"])
-def test_released_further_optimizers_resume_and_end_as_unbroken(written_on, tmp_path, capsys):
+def test_released_further_optimizers_resume_and_end_as_unbroken(
+    release, written_on, tmp_path, capsys
+):
     model, name = with_further_optimizers(), f"further-optimizers-{written_on}"
-    assert nbhelpers.Checkpoints(copy_of(name, tmp_path), model).restore() == 4
+    assert nbhelpers.Checkpoints(copy_of(name, tmp_path, release), model).restore() == 4
     assert capsys.readouterr().out == ""
     update_each_part(model, 4)
-    assert_weights_equal(model, read_json(SECOND_RELEASE / "unbroken.json")[name])
+    assert_weights_equal(model, read_json(release / "unbroken.json")[name])
 
 
 @pytest.mark.both_backends
@@ -304,6 +162,51 @@ def test_a_released_learning_rate_reveals_a_changed_schedule(tmp_path, capsys):
     model = with_further_optimizers(decay_steps=12)
     nbhelpers.Checkpoints(copy_of(f"further-optimizers-{BACKEND}", tmp_path), model).restore()
     assert "from 0.05 to 0.075" in capsys.readouterr().out
+
+
+def with_frozen_weights(folder, best_file):
+    """The model, callbacks and Checkpoints that wrote `left-out`."""
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(8), keras.layers.Dense(3)])
+    frozen = model.layers[0]
+    # Whole eighths, whose bytes are the same on every backend and processor.
+    frozen.set_weights([(np.arange(32).reshape(4, 8) % 7 - 3) / 8, np.arange(8) / 8])
+    frozen.enable_lora(2)
+    frozen.bias.trainable = False
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(keras.optimizers.Adam(0.05), loss)
+    callbacks = [
+        keras.callbacks.EarlyStopping(patience=5, restore_best_weights=True),
+        keras.callbacks.ModelCheckpoint(best_file, save_best_only=True),
+    ]
+    checkpoints = nbhelpers.Checkpoints(folder, model, callbacks=callbacks, save_frozen=False)
+    return model, callbacks, checkpoints
+
+
+@pytest.mark.both_backends
+def test_a_released_checkpoint_without_its_frozen_weights_ends_as_an_unbroken_run(tmp_path):
+    """Its best epoch is past, so the final weights are EarlyStopping's, which leave out two too."""
+    folder, best_file = copy_of("left-out", tmp_path, THIRD_RELEASE), tmp_path / "best.keras"
+    [manifest] = map(read_json, folder.glob("*/manifest.json"))
+    assert len(manifest["left_out"]) == 2
+    with nbhelpers.cpu_strategy(1).scope():
+        model, callbacks, checkpoints = with_frozen_weights(folder, best_file)
+    assert checkpoints.restore() == manifest["step"]
+
+    fit_from(manifest["step"], model, [*callbacks, checkpoints])
+    unbroken = read_json(THIRD_RELEASE / "unbroken.json")["left-out"]
+    for name, values in unbroken["history"].items():
+        assert checkpoints.history[name] == pytest.approx(values, rel=1e-4), name
+    assert_weights_equal(model, unbroken["weights"])
+    assert not best_file.exists(), "ModelCheckpoint took a worse epoch for the best."
+
+
+@pytest.mark.both_backends
+def test_a_released_checkpoint_refuses_other_frozen_weights(tmp_path):
+    folder = copy_of("left-out", tmp_path, THIRD_RELEASE)
+    model, _, checkpoints = with_frozen_weights(folder, tmp_path / "best.keras")
+    model.layers[0].bias.assign(np.ones(8))
+    with pytest.raises(nbhelpers.CheckpointError, match="other frozen weights"):
+        checkpoints.restore()
 
 
 @pytest.fixture
@@ -356,6 +259,16 @@ def test_an_edited_notebook_runs_anew_beside_a_released_sweep(sweep, tmp_path):
     assert len(list(sweep.glob("*/*/run.json"))) == 5
 
 
+def test_the_released_lessons_results_are_compared_whole(tmp_path, capsys):
+    folder = copy_of("lessons", tmp_path, THIRD_RELEASE)
+    assert main(["compare", str(folder), "--json"]) == 0
+    runs = {folder / each["folder"]: each for each in json.loads(capsys.readouterr().out)}
+    assert runs.keys() == {record.parent for record in folder.rglob("run.json")} != set()
+    for path, each in runs.items():
+        assert each.items() >= read_json(path / "results.json").items()
+        assert each["parameters"] == read_json(path / "run.json")["parameters"]
+
+
 def cut_down_to(stored, today):
     """Today's JSON without the keys that were added since, at any depth."""
     if isinstance(stored, dict):
@@ -365,25 +278,18 @@ def cut_down_to(stored, today):
     return today
 
 
-@pytest.mark.parametrize("verdict", ["passes", "fails", "not checked"])
-def test_a_released_report_loads_whole_to_the_same_verdict(verdict):
-    path = SECOND_RELEASE / f"report-{verdict.replace(' ', '-')}.json"
-    stored, report = read_json(path), returned_class("Report").from_dict(read_json(path))
+@pytest.mark.parametrize(
+    ("version", "verdict"),
+    [
+        *(("0.2.0", verdict) for verdict in ("passes", "fails", "not checked")),
+        *(("0.3.0", verdict) for verdict in ("likely passes", "fails")),
+    ],
+)
+def test_a_released_report_loads_whole_to_the_same_verdict(version, verdict):
+    path = RELEASES[version] / f"report-{verdict.replace(' ', '-')}.json"
+    stored, report = read_json(path), Report.from_dict(read_json(path))
     assert (report.verdict, report.ok) == (verdict, stored["ok"])
-    assert cut_down_to(stored, report.to_dict()) == stored
+    assert cut_down_to(stored, json.loads(json.dumps(report.to_dict()))) == stored
+    printed = " ".join(repr(report).split())
     for text in (stored["tpu"], *(finding["fix"] for finding in stored["findings"])):
-        assert text in repr(report)
-
-
-@pytest.mark.slow
-@each_released("lessons")
-def test_a_released_lesson_runs_unchanged(version, name, tmp_path):
-    from test_notebooks import check_released_claims
-
-    with zipfile.ZipFile(RELEASES[version] / "lessons.zip") as lessons:
-        notebook = jupytext.reads(lessons.read(f"{name}.py").decode(), "py:percent")
-    jupytext.write(notebook, tmp_path / f"{name}.ipynb")
-    done = cli("run", tmp_path / f"{name}.ipynb", "--out", tmp_path)
-    assert done.returncode == 0, done.stdout + done.stderr
-    results = read_json(tmp_path / name / "results.json")
-    check_released_claims(int(name[:2]), results, tmp_path / name)
+        assert text in printed

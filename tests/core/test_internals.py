@@ -1,7 +1,9 @@
 """Each private name is there today, and its loss is a clear error that spares lesson 0."""
 
+import ast
 import re
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -72,6 +74,13 @@ def test_lesson_0s_timer_needs_no_private_name(monkeypatch):
     timer = nbhelpers.EpochTimer(16)
     tiny_model().fit(X, Y, 16, callbacks=[timer], verbose=0)
     assert timer.examples_per_second > 0
+
+
+def test_type_checkers_see_every_public_name():
+    stub = Path(nbhelpers.__file__).with_suffix(".pyi")
+    aliases = [node for node in ast.walk(ast.parse(stub.read_text())) if type(node) is ast.alias]
+    assert {alias.asname for alias in aliases} == set(nbhelpers.__all__)  # `as` exports a name.
+    assert all(getattr(nbhelpers, name) for name in nbhelpers.__all__)
 
 
 def test_no_other_module_uses_a_private_name():

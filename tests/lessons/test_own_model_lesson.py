@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 from conftest import cli, run
 from image_folders import NAMES, write_clean, write_competition, write_untidy
-from test_release import RELEASE
+from test_release import RELEASES
 
 import nbhelpers
 from nbhelpers.images.files import Decoder, resized
@@ -53,7 +53,7 @@ def test_a_competition_with_only_data_set(tmp_path, backend):
 @later_lesson
 def test_the_released_lessons_checkpoint_resumes(tmp_path):
     """Release 0.1.0 wrote it after the first epoch, with these data and parameters."""
-    saved = shutil.copytree(RELEASE / "lesson-14-checkpoints", tmp_path / "saved")
+    saved = shutil.copytree(RELEASES["0.1.0"] / "lesson-14-checkpoints", tmp_path / "saved")
     parameters = {"image_size": 8, "batch_size": 16, "epochs": 3, "checkpoint_dir": saved}
     data = write_clean(tmp_path / "photos", X[:120], Y[:120])
     results, _ = run_lesson(tmp_path / "out", data=data, **parameters, **QUICKLY)
