@@ -12,14 +12,10 @@ __all__ = ["check"]
 _EXERCISES = {
     "on_tensorflow": "tpu_cores_in sum_of_squares ported mended_step worst_of_many worker_batches",
     "on_keras": "export_for_server pipeline in_bfloat16 fixed_batches resume",
-    "on_preflight": "made_to_fit one_shape tpu_ready",
+    "on_preflight": "made_to_fit one_shape",
     "on_rounding": "look_up",
     "on_tuning": "label_weights best_threshold",
     "on_jax": "split_rows fused both_ways adapt_only my_rows bucketed",
-    "released": (
-        "product_on read_digit steps_trained replica_loss call_sizes warm_speed fit_to_length "
-        "tiled_bytes"
-    ),
 }
 _MODULE_OF = {name: module for module, names in _EXERCISES.items() for name in names.split()}
 _RETURN_FUNCTIONS = ("mended_step", "worst_of_many")

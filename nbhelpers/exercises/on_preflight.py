@@ -1,7 +1,6 @@
 """Checks for the exercises that preflight judges."""
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from nbhelpers.exercises.marking import Answer, Trial, Trials
@@ -34,14 +33,3 @@ def one_shape(answer: Answer) -> Trials:
         yield Trial(f"{side} pixels, by {size}: findings", len(report.findings), 0, hint)
         hint = "resize to that side, and batch by that size."
         yield Trial("  shape", list(next(iter(batches))[0].shape), [size, side, side, 3], hint)
-
-
-def tpu_ready(answer: Answer) -> Trials:
-    for side, classes in ((32, 3), (48, 5)):
-        net = answer(side, classes)
-        net.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-        data = np.zeros((8, side, side, 3), "float32"), np.zeros(8, "int32")
-        findings = preflight(net, "v5e-1", 8, data, method="estimate").findings
-        errors = [f"{each.message} {each.fix}" for each in findings if each.severity == "error"]
-        yield Trial(f"{side} pixels: preflight's errors", len(errors), 0, "".join(errors[:1]))
-        yield Trial("  returns", net.output_shape[1:], (classes,), "return a score for each class.")

@@ -157,52 +157,9 @@ def test_lesson_6s_exercise_takes_any_way_of_predicting(call, verdict):
     assert verdict(code, name).startswith("Correct!")
 
 
-def test_a_released_lesson_14s_exercise_blames_the_rotation_and_not_the_open_input(verdict):
-    code = """def tpu_ready(side, classes):
-    return keras.Sequential([
-        keras.Input((None, None, 3)),
-        layers.RandomRotation(0.1),
-        layers.GlobalAveragePooling2D(),
-        layers.Dense(classes),
-    ])"""
-    assert "ImageProjectiveTransformV3" in verdict(code, "tpu_ready")
-    assert verdict(code.replace("layers.RandomRotation(0.1),", ""), "tpu_ready").startswith(
-        "Correct"
-    )
-
-
-@pytest.mark.parametrize(
-    ("signature", "right", "wrong", "complaint"),
-    [
-        ("steps_trained(asked, size)", "-(-asked // size) * size", "asked", "runs whole"),
-        ("replica_loss(x, size)", "tf.reduce_sum(x) / size", "tf.reduce_mean(x)", "8 times"),
-        (
-            "call_sizes(start, stop, limit)",
-            "[min(limit, stop - step) for step in range(start, stop, limit)]",
-            "[limit for _ in range(start, stop, limit)]",
-            "does not end at step 100",
-        ),
-        (
-            "read_digit(net, x)",
-            "int(np.argmax(net(x.reshape(1, 28, 28, 1) / 255)))",
-            "int(np.argmax(net(x.reshape(1, 28, 28, 1) / 1)))",
-            "from 0 to 1",
-        ),
-        ("warm_speed(s, n)", "n * len(s[1:]) / sum(s[1:])", "n * len(s) / sum(s)", "compile time"),
-        ("tiled_bytes(r, c)", "4 * (r + -r % 8) * (c + -c % 128)", "4 * r * c", "as (8, 256)"),
-        ("fit_to_length(t, n)", "([0] * n + t)[-n:]", "(t + [0] * n)[:n]", "pad in front"),
-    ],
-)
-def test_a_released_lessons_exercise_is_still_checked(signature, right, wrong, complaint, verdict):
-    name = signature.partition("(")[0]
-    assert verdict(f"def {signature}:\n    return {right}", name).startswith("Correct!")
-    assert complaint in verdict(f"def {signature}:\n    return {wrong}", name)
-
-
-def test_the_released_lesson_1s_exercise_is_still_checked(verdict):
-    code = "def product_on(name, a, b):\n    with tf.device(name):\n        return a @ b"
-    assert verdict(code, "product_on").startswith("Correct!")
-    assert "multiply inside" in verdict(code.replace("(name):", "('/CPU:0'):"), "product_on")
+def test_there_is_a_check_for_each_lessons_exercise_and_no_other():
+    asked = {exercise_of(number)[0] for number in range(1, len(LESSONS))}
+    assert asked == set(nbhelpers.exercises._MODULE_OF)
 
 
 @pytest.mark.parametrize("number", [2, 3, 4, 5])

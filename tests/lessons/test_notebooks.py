@@ -31,34 +31,67 @@ LEAST_ACCURACY = dict.fromkeys([0, 3, 4, 5, 6, 7, 11, 12, 13, 15], 0.95) | {8: 0
 
 
 def check_claims(number, r, folder):
-    if number <= 18:
-        check_released_claims(number, r, folder)
+    if number in LEAST_ACCURACY:
+        assert r.keys() >= CONTRACT
+        assert r["test_accuracy"] >= LEAST_ACCURACY[number]
+        assert r["steps"] == r["epochs"] * r["steps_per_epoch"]
+        assert r["test_examples"] == {8: 1000, 9: 800, 14: 1000}.get(number, 2000)
+        assert r["examples_per_second"] > 0
+        if number != 12:  # It saves no history.
+            losses = r["history"]["loss"]
+            assert len(losses) == r["epochs"] and losses[-1] < losses[0]
     if number in (0, 3, 8, 13, 14):
         assert 0 < r["estimated_step_seconds"] < r["step_seconds"]
         assert r["estimated_for"] == ("v5e-8" if number == 14 else "v5e-1")
     if number in (3, 13):
         assert r["bfloat16_same_answers"] >= 0.99
     match number:
+        case 0:
+            assert (r["backend"], r["data"]) == ("jax", "mnist (bundled sample)")
+        case 1:
+            assert r["product_device"].endswith(f"CPU:{r['replicas'] - 1}")
+            assert r["product_error"] < 1e-5
         case 2:
+            assert (r["total"], r["gathered"]) == (2760, list(range(0, 240, 10)))
             assert r["all_reduced"] == [28] * 8
         case 3:
+            assert r["test_loss"] == pytest.approx(r["predicted_loss"], abs=1e-5)
             rescaled, ones_and_zeros = r["padded_loss_ratios"].values()
             assert (rescaled, ones_and_zeros) == pytest.approx((1, 265 / 512), abs=1e-4)
         case 4:
+            assert r["replica_weight_gap"] < 1e-5
+            assert r["plain_mean_loss_ratio"] == pytest.approx(8, abs=1e-3)
             assert r["batch_norm_weight_gap"] > 1e-4
+        case 5:
+            assert r["loop_weight_gap"] < 1e-5
+            assert r["traces"] == {"Python numbers": 3, "tensors": 1, "many_steps": 1}
+        case 6:
+            assert [gap < 1e-4 for gap in r["prediction_gaps"].values()] == [True] * 4
         case 7:
+            assert [0 < share < 100 for share in r["percent_waiting"].values()] == [True] * 2
             assert r["same_batches"] and r["cores_needed"] > 0
             assert [speed > 0 for speed in r["kept_examples_per_second"].values()] == [True] * 3
-        case 9:
-            _, large, square_root, _, _ = r["accuracies"].values()
-            assert square_root > large + 0.04
-        case 15:
-            assert r["copy_gap"] == 0
         case 8:
+            assert 0 < r["bfloat16_largest_shift"] < 0.2
+            assert r["bfloat16_changed_fraction"] < 0.02
             for figure in (r["activation_mib"], r["estimated_step_ms"]):
                 assert 0.5 < figure["mixed_bfloat16"] / figure["float32"] < 0.9
             assert r["estimated_examples_per_second"] > 0
+        case 9:
+            small, large, square_root, _, _ = r["accuracies"].values()
+            assert large < small and square_root > large + 0.04
+            assert r["reloaded_accuracy"] == pytest.approx(r["test_accuracy"], abs=0.002)
         case 10:
+            assert [r[name]["ok"] for name in ("mended", "too_big", "failed")] == [
+                True,
+                False,
+                False,
+            ]
+            assert r["too_big"]["remedies"][0]["name"] == "a smaller batch"
+            assert 0 < r["too_big"]["max_batch_size"] < r["too_big"]["batch_size"]
+            for curve in r["estimated_microseconds"].values():
+                first, *_, last = curve.values()
+                assert first > 2 * last
             errors = [each for each in r["failed"]["findings"] if each["severity"] == "error"]
             assert len(errors) == (2 if r["backend"] == "jax" else 3)
             verdicts = [r[name]["verdict"] for name in ("tidy", "accumulated", "second_opinion")]
@@ -70,110 +103,6 @@ def check_claims(number, r, folder):
             assert (dense["1024"], dense["2048"]) == ("memory", "compute")
             assert set(convolutional.values()) == {"memory"}
             assert max(map(abs, r["memory_errors"].values())) < 0.3
-        case 16:
-            assert r["sharded"]["verdict"] == "likely passes"
-            step, exchange = (
-                [r["estimated_ms"][f"{way}: {part}"] for way in ("data parallel", "fully sharded")]
-                for part in ("the whole step", "communication")
-            )
-            assert step[0] > step[1] and exchange[0] < exchange[1]
-        case 17:
-            verdicts = {name: each["verdict"] for name, each in r["live_preflights"].items()}
-            assert {name for name in verdicts if verdicts[name] != "likely passes"} == {
-                *("2B, full, v5e-1", "7B, LoRA, v5e-1", "7B, full, v5e-8")
-            }
-        case 12:
-            assert (r["read_by_both"], r["same_global_batch"]) == (0, True)
-        case 19:
-            written, buckets, prefetched, cached = r["seconds"].values()
-            assert buckets < written and cached < min(prefetched, written / 3)
-            many, few, *_ = r["compiles"].values()
-            assert 0 < few < many / 2
-            assert r["idle_ms_a_step"]["healthy"] < r["idle_ms_a_step"]["starved"] / 2
-            assert r["cache_hits"] == {"cold": 0, "warm": few}
-            assert r["cache_seconds"]["warm"] < r["cache_seconds"]["cold"] / 2
-            assert r["loss_gap"] < 1e-5
-        case 21:
-            rivals = r["exact_match_before"], r["constant_exact_match"]
-            assert r["exact_match"] >= max(rivals) + 0.15 and r["stopped_by_itself"] == 1
-            assert r["test_loss"] < r["loss_before"] / 2 and r["checkpoint_share"] < 0.05
-            assert (
-                0.4 < r["int8"]["share_of_size"] < 0.42
-                and r["int8"]["exact match"] >= max(rivals) + 0.15
-            )
-            assert {each["verdict"] for each in r["gemma_preflights"].values()} == {"likely passes"}
-        case 22:
-            assert r["out_of_fold_score"] > r["baseline_score"] + 0.1
-            ours, sample = (
-                pd.read_csv(folder / name, dtype=str)
-                for name in ("submission.csv", "competition/sample_submission.csv")
-            )
-            assert list(ours) == list(sample) and ours["id"].equals(sample["id"])
-            assert set(ours["sentiment"]) == {"negative", "positive"}
-        case 20:
-            by_hand, usual, highest = r["product_errors"].values()
-            assert highest < 1e-5 < 1e-3 < usual == pytest.approx(by_hand, rel=1e-2)
-            assert r["distinct_positions"] == {"highest": 41, "default": 6}
-            *learned, stuck = r["accuracies"].values()
-            assert max(learned) - 0.01 < min(learned) > 0.85 > 0.2 > stuck
-            assert [moved > 0 for moved in r["weights_moved"].values()] == [True] * 3 + [False]
-            assert r["first_nan"] == {"layer": "distances", "op": "sqrt", "is_a_landmark": True}
-            assert r["mended_loss"] < 2 and r["attention_findings"] == ["attention"]
-            assert list(r["first_sees_last"].values()) == [True, False]
-            first, second = r["rehearsals"]
-            found = {each["kind"]: each["message"] for each in first["findings"]}
-            assert found.keys() == {"attention", "not_finite", "precision", "short_batch"}
-            assert "only when products are rounded" in found["not_finite"]
-            assert (second["findings"], second["finished"]) == ([], True)
-        case _ if number > 18:
-            pytest.fail(f"Lesson {number} has no claim to check.")
-
-
-def check_released_claims(number, r, folder):
-    """What holds for a reader's older copy of a lesson too."""
-    if number in LEAST_ACCURACY:
-        assert r.keys() >= CONTRACT
-        assert r["test_accuracy"] >= LEAST_ACCURACY[number]
-        assert r["steps"] == r["epochs"] * r["steps_per_epoch"]
-        assert r["test_examples"] == {8: 1000, 9: 800, 14: 1000}.get(number, 2000)
-        assert r["examples_per_second"] > 0
-        if losses := r.get("history", {}).get("loss"):  # Released lessons keep no history.
-            assert len(losses) == r["epochs"] and losses[-1] < losses[0]
-    match number:
-        case 0:
-            assert (r["backend"], r["data"]) == ("jax", "mnist (bundled sample)")
-        case 1:
-            assert r["product_device"].endswith(f"CPU:{r['replicas'] - 1}")
-            assert r["product_error"] < 1e-5
-        case 2:
-            assert (r["total"], r["gathered"]) == (2760, list(range(0, 240, 10)))
-        case 3:
-            assert r["test_loss"] == pytest.approx(r["predicted_loss"], abs=1e-5)
-        case 4:
-            assert r["replica_weight_gap"] < 1e-5
-            assert r["plain_mean_loss_ratio"] == pytest.approx(8, abs=1e-3)
-        case 5:
-            assert r["loop_weight_gap"] < 1e-5
-            assert r["traces"] == {"Python numbers": 3, "tensors": 1, "many_steps": 1}
-        case 6:
-            assert [gap < 1e-4 for gap in r["prediction_gaps"].values()] == [True] * 4
-        case 7:
-            assert [0 < share < 100 for share in r["percent_waiting"].values()] == [True] * 2
-        case 8:
-            assert 0 < r["bfloat16_largest_shift"] < 0.2
-            assert r["bfloat16_changed_fraction"] < 0.02
-        case 9:
-            small, large, scaled, *_ = r["accuracies"].values()
-            assert large < min(small, scaled)
-            assert r["reloaded_accuracy"] == pytest.approx(r["test_accuracy"], abs=0.002)
-        case 10:
-            assert [r[name]["ok"] for name in ("mended", "too_big")] == [True, False]
-            assert r["backend"] == "jax" or not r["failed"]["ok"]
-            assert r["too_big"]["remedies"][0]["name"] == "a smaller batch"
-            assert 0 < r["too_big"]["max_batch_size"] < r["too_big"]["batch_size"]
-            for curve in r["estimated_microseconds"].values():
-                first, *_, last = curve.values()
-                assert first > 2 * last
         case 11:
             assert r["resumed_weight_gap"] < 1e-5
             assert 0 < r["steps_after_kill"] < 300
@@ -183,6 +112,7 @@ def check_released_claims(number, r, folder):
             assert r["early_weight_gap"] < 1e-5
             assert r["test_accuracy"] == pytest.approx(r["one_process_accuracy"], abs=0.01)
             assert (r["resumed_at"] > 0, r["processes_left"]) == (True, 0)
+            assert (r["read_by_both"], r["same_global_batch"]) == (0, True)
         case 13:
             assert (r["backend"], r["weight_copies"]) == ("jax", r["replicas"])
             assert max(r["padding_gap"], r["backend_gap"]) < 1e-4
@@ -204,12 +134,19 @@ def check_released_claims(number, r, folder):
             assert r["one_share_weight_gap"] > 1e-3
             assert list(r["compiles"].values()) == [1, 3]
             assert r["accuracy_before_writing_back"] < 0.3
+            assert r["copy_gap"] == 0
         case 16:
             assert [gap < 1e-5 for gap in r["layout_weight_gaps"].values()] == [True] * 3
             assert (r["weights_moved"] > 1e-3, r["restored_gap"]) == (True, 0)
             assert r["test_loss"] < r["frequency_loss"] - 0.3
-            assert (r["refused"]["verdict"], r["sharded"]["ok"]) == ("fails", True)
+            assert r["refused"]["verdict"] == "fails"
             assert r["hand_budget_bytes"] == pytest.approx(r["sharded"]["argument_bytes"], rel=0.05)
+            assert r["sharded"]["verdict"] == "likely passes"
+            step, exchange = (
+                [r["estimated_ms"][f"{way}: {part}"] for way in ("data parallel", "fully sharded")]
+                for part in ("the whole step", "communication")
+            )
+            assert step[0] > step[1] and exchange[0] < exchange[1]
         case 17:
             assert r["test_loss"] < r["loss_before"] - 0.05
             assert r["reloaded_logit_gap"] < 1e-4 < r["pretrained_logit_gap"]
@@ -217,11 +154,56 @@ def check_released_claims(number, r, folder):
             assert r["share_on_each_device"] < (0.3 if r["replicas"] == 8 else 1.01)
             ours, *_ = r["live_preflights"].values()
             assert ours["ok"] and r["live_preflights"]["2B, full, v5e-1"]["verdict"] == "fails"
+            verdicts = {name: each["verdict"] for name, each in r["live_preflights"].items()}
+            assert {name for name in verdicts if verdicts[name] != "likely passes"} == {
+                *("2B, full, v5e-1", "7B, LoRA, v5e-1", "7B, full, v5e-8")
+            }
         case 18:
             assert (r["early_weight_gap"] < 1e-5, r["checkpoint_writers"]) == (True, 2)
             assert (r["read_twice"], r["processes_left"]) == ([0, 0, 0], 0)
             assert 0 < r["resumed_at"] <= r["killed_at"] < r["steps"] == 3 * r["steps_per_epoch"]
             assert r["test_accuracy"] > 0.9
+        case 19:
+            written, buckets, prefetched, cached = r["seconds"].values()
+            assert buckets < written and cached < min(prefetched, written / 3)
+            many, few, *_ = r["compiles"].values()
+            assert 0 < few < many / 2
+            assert r["idle_ms_a_step"]["healthy"] < r["idle_ms_a_step"]["starved"] / 2
+            assert r["cache_hits"] == {"cold": 0, "warm": few}
+            assert r["cache_seconds"]["warm"] < r["cache_seconds"]["cold"] / 2
+            assert r["loss_gap"] < 1e-5
+        case 20:
+            by_hand, usual, highest = r["product_errors"].values()
+            assert highest < 1e-5 < 1e-3 < usual == pytest.approx(by_hand, rel=1e-2)
+            assert r["distinct_positions"] == {"highest": 41, "default": 6}
+            *learned, stuck = r["accuracies"].values()
+            assert max(learned) - 0.01 < min(learned) > 0.85 > 0.2 > stuck
+            assert [moved > 0 for moved in r["weights_moved"].values()] == [True] * 3 + [False]
+            assert r["first_nan"] == {"layer": "distances", "op": "sqrt", "is_a_landmark": True}
+            assert r["mended_loss"] < 2 and r["attention_findings"] == ["attention"]
+            assert list(r["first_sees_last"].values()) == [True, False]
+            first, second = r["rehearsals"]
+            found = {each["kind"]: each["message"] for each in first["findings"]}
+            assert found.keys() == {"attention", "not_finite", "precision", "short_batch"}
+            assert "only when products are rounded" in found["not_finite"]
+            assert (second["findings"], second["finished"]) == ([], True)
+        case 21:
+            rivals = r["exact_match_before"], r["constant_exact_match"]
+            assert r["exact_match"] >= max(rivals) + 0.15 and r["stopped_by_itself"] == 1
+            assert r["test_loss"] < r["loss_before"] / 2 and r["checkpoint_share"] < 0.05
+            assert (
+                0.4 < r["int8"]["share_of_size"] < 0.42
+                and r["int8"]["exact match"] >= max(rivals) + 0.15
+            )
+            assert {each["verdict"] for each in r["gemma_preflights"].values()} == {"likely passes"}
+        case 22:
+            assert r["out_of_fold_score"] > r["baseline_score"] + 0.1
+            ours, sample = (
+                pd.read_csv(folder / name, dtype=str)
+                for name in ("submission.csv", "competition/sample_submission.csv")
+            )
+            assert list(ours) == list(sample) and ours["id"].equals(sample["id"])
+            assert set(ours["sentiment"]) == {"negative", "positive"}
         case _:
             pytest.fail(f"Lesson {number} has no claim to check.")
 
