@@ -1,12 +1,14 @@
 """From a step on JAX to a program for a whole slice, without allocating its state."""
 
 import contextlib
+import dataclasses
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
 import jax
+import jax.extend.mlir
 import keras
 import numpy as np
 
@@ -153,6 +155,17 @@ def lower_function(
         return _lower(as_train_step, state, [[]] * len(state), specs, layout, returns_state=False)
 
 
+def serialized_for_compiler(exported: "jax.export.Exported") -> bytes:
+    """A jax that is newer than the compiler's writes custom calls in a form that it cannot read."""
+    compilers_jax = tuple(map(int, compiler.PINS["jax"].split(".")))
+    if jax.__version_info__ > compilers_jax:
+        module = jax.extend.mlir.serialize_portable_artifact(
+            exported.mlir_module(), compiler.STABLEHLO_VERSION, use_mixed_serialization=True
+        )
+        exported = dataclasses.replace(exported, mlir_module_serialized=module)
+    return bytes(exported.serialize())
+
+
 def _lower(
     step: Any, state: Any, axes: list[Any], specs: Any, layout: Layout, returns_state: bool
 ) -> Lowered | list[Finding]:
@@ -195,7 +208,7 @@ def _lower(
                 exporter = jax.export.export(jax.jit(flat_step), platforms=["tpu"])
                 exported = exporter(flat_state, flat_batch)
             compiler.need_flatbuffers()
-            step, text = bytes(exported.serialize()), exported.mlir_module()
+            step, text = serialized_for_compiler(exported), exported.mlir_module()
         except (NotImplementedError, ValueError) as error:
             return _not_exported(error)
         identity = re.sub(r"(?m)^#loc.*\n| loc\(.*?\)(?=[,)\n])", "", text)

@@ -290,3 +290,30 @@ def test_the_course_reports_it_as_a_fault_of_set_up():
     model = tiny_model()
     with without(model, "_functional"), pytest.raises(nbhelpers.SetupError, match="_functional"):
         nbhelpers.preflight(model)
+
+
+@on_jax
+def test_a_newer_jax_writes_its_step_for_the_compilers(monkeypatch):
+    import jax
+
+    from tpu_check.compiling import compiler
+    from tpu_check.lowering_jax import serialized_for_compiler
+
+    monkeypatch.setitem(compiler.PINS, "jax", "0.4.0")
+    monkeypatch.setattr(compiler, "STABLEHLO_VERSION", "1.9.0")
+    export = jax.export.export(jax.jit(lambda x: jax.numpy.linalg.qr(x).Q), platforms=["tpu"])
+    step = serialized_for_compiler(export(np.eye(4, dtype="float32")))
+    assert b"StableHLO_v1.9.0" in step
+    assert "custom_call @Qr" in jax.export.deserialize(bytearray(step)).mlir_module()
+
+
+@on_jax
+def test_the_compilers_jax_reads_the_version_that_is_written_for_it():
+    import jax
+    from jaxlib.mlir.dialects import stablehlo
+
+    from tpu_check.compiling import compiler
+
+    if jax.__version__ != compiler.PINS["jax"]:
+        pytest.skip("Only the compiler's jax knows what it reads.")
+    assert stablehlo.get_current_version() == compiler.STABLEHLO_VERSION

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 PINS = {"jax": "0.10.2", "libtpu": "0.0.42.1"}  # Other pairs crash, or have other interfaces.
 REQUIREMENTS = [f"{name}=={version}" for name, version in PINS.items()]
+ALSO_NEEDED = ["flatbuffers", "numpy<2.6"]  # Left to itself, that jax takes any later NumPy.
+STABLEHLO_VERSION = "1.17.0"  # The newest that the pinned jax can read.
 WORKER = Path(__file__).with_name("worker.py")
 
 
@@ -169,7 +171,7 @@ def _private_packages() -> Path:
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             draft = Path(scratch, name)
             pip = [sys.executable, "-m", "pip", "install", "--quiet", "--retries=1"]
-            command = [*pip, "--target", str(draft), *REQUIREMENTS, "flatbuffers"]
+            command = [*pip, "--target", str(draft), *REQUIREMENTS, *ALSO_NEEDED]
             subprocess.run(command, check=True, capture_output=True, text=True, timeout=1200)
             draft.rename(folder)  # Only a finished install gets the real name.
     except (OSError, subprocess.SubprocessError) as error:

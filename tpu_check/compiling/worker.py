@@ -64,6 +64,8 @@ def answer(step: bytes, topology: dict[str, Any], plan: dict[str, Any] | None) -
     from jax.experimental import topologies
 
     topology = {k: tuple(v) if isinstance(v, list) else v for k, v in topology.items()}
+    if plan is not None:  # A step that this jax cannot read must not pass for a rejected one.
+        jax.export.deserialize(bytearray(step)).mlir_module()
     devices = topologies.get_topology_desc(platform="tpu", **topology).devices
     try:
         if plan is None:
