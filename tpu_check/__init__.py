@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tpu_check.check import preflight as preflight
     from tpu_check.errors import BackendError as BackendError
+    from tpu_check.errors import ConfinementError as ConfinementError
     from tpu_check.errors import UsageError as UsageError
     from tpu_check.recorded import recorded_runs as recorded_runs
     from tpu_check.rehearsal.launch import rehearse as rehearse
@@ -25,6 +26,7 @@ _MODULE_OF = {
     "recorded_runs": "recorded",
     "UsageError": "errors",
     "BackendError": "errors",
+    "ConfinementError": "errors",
 }
 __all__ = list(_MODULE_OF)
 

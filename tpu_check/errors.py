@@ -5,6 +5,10 @@ class UsageError(ValueError):
     """An argument, or the model that it names, cannot be checked as it is."""
 
 
+class ConfinementError(UsageError):
+    """This machine cannot keep a rehearsed script from changing files and using the network."""
+
+
 class BackendError(RuntimeError):
     """Keras, as it is set up or installed here, cannot be checked."""
 

@@ -20,7 +20,8 @@ def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="nbhelpers",
         description="Run and check the Keras-on-TPU lessons.",
-        epilog="Exit status: 0 on success, 1 on a failed run or check, 2 on bad usage.",
+        epilog="Exit status: 0 on success, 1 on a failed run or check, 2 on bad usage, and 3 if a "
+        "check found nothing wrong but could not be finished.",
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -91,6 +92,10 @@ def build_parser() -> argparse.ArgumentParser:
     rehearse.add_argument("--steps", type=int, default=3, metavar="N", help=cut)
     to_file = "write the report there too"
     rehearse.add_argument("--json", dest="report_file", type=Path, metavar="FILE", help=to_file)
+    to_download = "allow it the network, uploads included, and the download caches"
+    rehearse.add_argument("--online", action="store_true", help=to_download)
+    at_own_risk = "run it where it cannot be confined; it may then change your files"
+    rehearse.add_argument("--unconfined", action="store_true", help=at_own_risk)
     for command in (check, rehearse):
         command.add_argument("--tpu", default="v5e-8", help="the target (default: v5e-8)")
     for command in (compare, doctor, check):

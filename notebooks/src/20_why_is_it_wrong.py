@@ -476,10 +476,24 @@ A **rehearsal** runs the script as it is, on as many logical CPU devices as the 
 TPU's rounding. It cuts each `fit` to a few steps and its last batch, carries on past the mistakes that
 it finds, and throws away whatever the script writes. In a terminal, the command is
 `nbhelpers rehearse train.py --tpu v5e-8 -- mnist.npz`, with the script's own arguments after `--`.
+
+A model of three steps must never replace your real one, on disk or on a server. So the operating
+system confines the script: it can write only to a scratch folder, and cannot use the network. Only a
+recent Linux can do that, and on any other machine the rehearsal refuses to start. We have just read
+this script, which sends nothing and saves one file, so there we let it run unconfined.
 """
 
+
 # %% tags=["nbval-ignore-output"]
-first = tpu_check.rehearse(script, "v5e-8", arguments=[file], quiet=True)
+def rehearse(script):
+    try:
+        return tpu_check.rehearse(script, "v5e-8", arguments=[file], quiet=True)
+    except tpu_check.ConfinementError:
+        print("This machine cannot confine a script, so this one runs unconfined.")
+        return tpu_check.rehearse(script, "v5e-8", arguments=[file], quiet=True, unconfined=True)
+
+
+first = rehearse(script)
 first
 
 # %% [markdown]
@@ -489,7 +503,7 @@ it has one device, does not round, has no special kernel, and does not say when 
 We make the four changes, and rehearse again.
 """
 
-# %%
+# %% tags=["nbval-ignore-output"]
 MENDS = {
     "landmarks.T)": 'landmarks.T, precision="highest")',
     "keras.utils.set": "keras.config.disable_flash_attention()\nkeras.utils.set",
@@ -502,7 +516,9 @@ for mistake, mend in MENDS.items():
 mended_script = script.with_name("mended.py")
 mended_script.write_text(text)
 
-second = tpu_check.rehearse(mended_script, "v5e-8", arguments=[file], quiet=True)
+second = rehearse(mended_script)
+
+# %%
 print("Found at first:", sorted(finding.kind for finding in first.findings))
 print("Found now:", [finding.kind for finding in second.findings])
 print("The script ran to its end:", second.finished)

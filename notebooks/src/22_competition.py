@@ -622,8 +622,8 @@ print("The submission has the sample's columns:", list(submitted) == list(sample
 On a TPU the `full` preset takes longer texts, larger images and a larger batch. From there, the usual gains
 are a larger backbone, five folds, and for images, random flips and crops in `batches_of` when it has a `y`.
 Before you spend a TPU's time on a change, [rehearse](20_why_is_it_wrong.ipynb) your copy:
-`nbhelpers rehearse my_copy.ipynb --tpu v5e-8`, where `v5e-8` is Kaggle's eight chips. With Kaggle's internet
-switched off, `model_preset` can be the folder of a model that you add as an input.
+`nbhelpers rehearse my_copy.ipynb --tpu v5e-8 --online`. There `v5e-8` is Kaggle's eight chips, and `--online`
+lets it download the model. With Kaggle's internet switched off, `model_preset` can be the folder of a model that you add as an input.
 
 ## Exercise
 

@@ -33,6 +33,7 @@ def rehearsed_text(text, folder, *options, env=None):
 
 
 def test_every_kind_has_a_case():
+    """But for `network`, whose cases are with the tests of confinement."""
     assert {name.split()[0] for cases in CASES.values() for name in cases} == KINDS
 
 

@@ -2,6 +2,7 @@
 
 import builtins
 import itertools
+import sys
 
 import pytest
 from hypothesis import given
@@ -23,11 +24,11 @@ def run(tmp_path_factory):
         stage, seen = Stage(Rehearsal("train.py", "v5e-8", 8, 1, steps), file, "/none"), []
 
         def step(item):
-            stage.steps_run += 1
+            stage.count_step()
             seen.append(item)
 
         def fit(item):
-            stage.rounds_run += 1
+            stage.count_round()
             stage.fit_calls[FIT] += 1
             seen.append(item)
 
@@ -50,6 +51,45 @@ def test_a_training_loop_takes_its_first_steps_and_its_last(run, count, steps, i
 def test_the_fits_that_were_skipped_are_counted(run, folds, epochs):
     seen, fits = run(f"for k in range({folds}):\n for e in iter(range({epochs})): fit((k, e))")
     assert (fits, seen[-1]) == (folds * epochs, (folds - 1, epochs - 1))
+
+
+@given(
+    st.integers(0, 5000), st.integers(11, 3000), st.sampled_from(["range({})", "iter(range({}))"])
+)
+def test_a_loop_that_trains_only_after_a_warm_up_is_cut_there(run, idle, more, items):
+    count = idle + more
+    seen, _ = run(f"for n in {items.format(count)}: step(n) if n >= {idle} else see(n)")
+    assert seen == [*range(idle + 3), count - 1]
+    seen, fits = run(f"for n in {items.format(count)}: fit(n) if n >= {idle} else see(n)")
+    assert (seen, fits) == ([*range(idle + 1), count - 1], more)
+
+
+def test_a_loop_that_was_left_alone_is_watched_again_once_something_trains(run):
+    source = "def each(act):\n for n in range(50): act(n)\nfor _ in range(200): each(abs)\n"
+    assert run(source + "step(-1)\neach(step)")[0] == [-1, 0, 1, 2, 49]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "for n in range(10**5): abs(n)",
+        "for n in range(10**4): [abs(k) for k in range(10)].pop()\n",
+        "n = 0\nwhile n < 10**5: n += abs(1)",
+    ],
+)
+def test_a_long_loop_that_does_not_train_seldom_enters_our_code(run, source):
+    entered = []
+
+    def count(frame, event, _):
+        if event == "call" and frame.f_code.co_filename == loops.__file__:
+            entered.append(event)
+
+    sys.setprofile(count)
+    try:
+        run(source)
+    finally:
+        sys.setprofile(None)
+    assert 0 < len(entered) < 2000
 
 
 @pytest.mark.parametrize(

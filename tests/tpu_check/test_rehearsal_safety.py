@@ -1,26 +1,16 @@
-"""A rehearsal changes no file and leaves no process, and its command refuses bad input."""
+"""A rehearsed script finds its files as it left them, and the command refuses bad input."""
 
 import json
 import os
-import signal
-import subprocess
 import sys
-import time
 
 import nbformat
-import psutil
 import pytest
-from conftest import BACKEND, CLEAN_ENVIRONMENT, cli, run
+from conftest import BACKEND, cli, run
+from harms import state_of
 
 import tpu_check
 from nbhelpers.tools.cli import main
-
-
-def contents(folder):
-    return {
-        path: path.is_file() and (path.read_bytes(), path.stat().st_mtime_ns)
-        for path in folder.rglob("*")
-    }
 
 
 @pytest.fixture
@@ -31,14 +21,17 @@ def rehearse(tmp_path, monkeypatch):
         (tmp_path / name / "old.txt").write_text("old")
     (tmp_path / "project" / "large.bin").write_bytes(bytes(2**23 + 1))
     (tmp_path / "project" / "linked").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "project" / "latest").symlink_to("data/cats")
+    (tmp_path / "elsewhere" / "best.txt").symlink_to("deep/old.txt")
+    (tmp_path / "elsewhere" / "dangling").symlink_to("deep/made.txt")
     monkeypatch.chdir(tmp_path / "project")
     monkeypatch.setenv("ELSEWHERE", str(tmp_path / "elsewhere"))
 
     def rehearse(text, name="train.py", **options):
         (tmp_path / "project" / name).write_bytes(text if type(text) is bytes else text.encode())
-        before = contents(tmp_path)
+        before = state_of(tmp_path)
         report = tpu_check.rehearse(name, **options)
-        assert contents(tmp_path) == before
+        assert state_of(tmp_path) == before
         return report
 
     return rehearse
@@ -91,10 +84,114 @@ def test_the_script_reads_back_what_it_wrote_and_no_real_file_changes(rehearse):
     assert_clean(rehearse(WRITES))
 
 
-def test_a_write_that_cannot_be_redirected_is_refused(rehearse):
-    report = rehearse("import io, os\nio.FileIO(os.environ['ELSEWHERE'] + '/deep/old.txt', 'w')")
-    [finding] = report.findings
-    assert (finding.line, "cannot redirect" in finding.message) == (2, True)
+PRELUDE = """
+import dbm, filecmp, glob, os, shelve, shutil, subprocess, tarfile, tempfile
+from pathlib import Path
+
+def attempt(function, *arguments):
+    try:
+        return function(*arguments)
+    except OSError as error:
+        return type(error).__name__
+"""
+# Each is run in turn with E relative and absolute, and prints the same in a rehearsal as outside.
+CORRECT = {
+    "shelve": """
+with shelve.open(f"{E}/shelf") as shelf:
+    shelf["a"] = shelf.get("a", 0) + 1
+with shelve.open(f"{E}/shelf", "r") as shelf:
+    print(dict(shelf))""",
+    "facts of a new folder": """
+os.makedirs(new := f"{E}/new/inner", exist_ok=True)
+print(shutil.disk_usage(new).total, os.access(new, os.W_OK), Path(new).is_dir())
+print(attempt(os.rmdir, f"{E}/new"), attempt(os.mkdir, new), attempt(os.remove, f"{E}/deep"))""",
+    "links are replaced": """
+for link in ("latest", "linked", f"{E}/best.txt"):
+    print(os.path.islink(link))
+    os.remove(link)
+    os.symlink(os.environ["ELSEWHERE"] + "/deep", link)
+    os.symlink("data", f"{link}.new")
+    os.replace(f"{link}.new", link)
+    print(os.readlink(link), os.path.islink(link), os.path.lexists(f"{link}.new"))
+print(sorted(os.listdir("latest")), os.path.islink("large.bin"), os.path.islink(".hidden"))""",
+    "a write goes through a link": """
+Path(E, "best.txt").write_text("best")
+Path(E, "dangling").write_text("made")
+Path("latest/old.txt").write_text("cat")
+os.symlink(os.environ["ELSEWHERE"] + "/deep", link := tempfile.mkdtemp() + "/link")
+Path(link, "temp.txt").write_text("temp")
+for name in (f"{E}/deep/old.txt", "linked/deep/made.txt", "data/cats/old.txt", f"{link}/old.txt"):
+    print(Path(name).read_text())
+print(Path(E, "deep/temp.txt").read_text(), os.path.islink(f"{E}/best.txt"))""",
+    "a new link to a real folder": """
+os.symlink(os.environ["ELSEWHERE"] + "/deep", "mine")
+Path("mine/new.txt").write_text("new")
+print(Path("mine/new.txt").read_text(), os.path.exists(f"{E}/deep/new.txt"))
+os.unlink("mine")
+os.symlink("circle", "circle")
+print(attempt(open, "circle", "w"), attempt(shutil.rmtree, "linked"))
+os.unlink("circle")""",
+    "copies and archives": """
+Path(E, "a.txt").write_text("a")
+shutil.copy2(f"{E}/a.txt", f"{E}/b.txt")
+shutil.copytree(f"{E}/deep", f"{E}/copy", dirs_exist_ok=True)
+shutil.move(f"{E}/copy", f"{E}/moved")
+shutil.copy2("latest", f"{E}/link", follow_symlinks=False)
+os.remove(f"{E}/link")
+with tarfile.open(f"{E}/all.tar", "w") as archive:
+    archive.add(f"{E}/moved", "packed")
+shutil.unpack_archive(f"{E}/all.tar", E)
+shutil.rmtree(f"{E}/moved")
+print(filecmp.cmp(f"{E}/a.txt", f"{E}/b.txt"), Path(E, "packed/old.txt").read_text())""",
+}
+
+
+@pytest.mark.parametrize("name", CORRECT)
+def test_a_correct_script_prints_what_it_would_outside(name, rehearse, capfd, tmp_path):
+    body = CORRECT[name].replace("\n", "\n    ")
+    assert_clean(rehearse(f"{PRELUDE}for E in ('../elsewhere', os.environ['ELSEWHERE']):{body}"))
+    rehearsed = capfd.readouterr().out
+    real = run(sys.executable, "train.py", env={"ELSEWHERE": tmp_path / "elsewhere"})
+    assert (real.returncode, real.stdout) == (0, rehearsed)
+
+
+NUMPY_COUNTS = """
+import keras, numpy as np, tensorflow as tf
+
+model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
+model.compile("adam", "mse")
+x, y, two = np.ones((64, 4), "float32"), np.ones((64, 2), "float32"), np.int64(2)
+data = tf.data.Dataset.from_tensor_slices((x, y)).repeat().batch(8)
+model.fit(data, epochs=two, steps_per_epoch=4 * two, validation_data=data, validation_steps=two)
+model.evaluate(x, y, batch_size=4 * two, steps=two)
+model.predict(x, batch_size=np.int32(8))
+"""
+BREAKS_THE_REHEARSAL = """
+from tpu_check.rehearsal import review
+review.Review.check_batches = None
+model.evaluate(x, y)
+"""
+
+
+@pytest.mark.later_lesson
+@pytest.mark.jax
+def test_numpy_integers_are_counts_and_a_crash_of_ours_is_called_ours(rehearse):
+    report = rehearse(NUMPY_COUNTS + BREAKS_THE_REHEARSAL, tpu="v5e-1")
+    assert (report.findings, report.fits[0].steps, report.ok) == ([], 16, False)
+    [reason] = report.unchecked
+    assert "line 14: the rehearsal itself failed" in reason and "not in the script" in reason
+
+
+@pytest.mark.later_lesson
+@pytest.mark.jax
+@pytest.mark.parametrize("call", ["data, steps_per_epoch=8.0", "x[:, :3], y", "data.unbatch()"])
+def test_a_wrong_call_of_fit_is_still_the_scripts(call, rehearse):
+    text = NUMPY_COUNTS.partition("model.fit")[0] + f"model.fit({call})"
+    report = rehearse(text, tpu="v5e-1")
+    assert ([(each.kind, each.line) for each in report.errors], report.unchecked) == (
+        [("crash", 8)],
+        [],
+    )
 
 
 SAVES = """
@@ -156,48 +253,14 @@ def test_a_real_runs_checkpoints_are_left_as_they_were(rehearse, tmp_path):
     assert report.finished and {each.kind for each in report.findings} <= {"placement"}, report
 
 
-# A job in the background inherits an ignored Ctrl-C.
-AS_IN_A_TERMINAL = """
-import runpy, signal
-signal.signal(signal.SIGINT, signal.default_int_handler)
-runpy.run_module("nbhelpers", run_name="__main__")
-"""
-WAITS = """
-import os, subprocess, sys, time
-deaf = "import signal, time; signal.signal(2, signal.SIG_IGN); time.sleep(99)"
-child = subprocess.Popen([sys.executable, "-c", deaf])
-print(os.getpid(), child.pid, os.getcwd(), flush=True)
-time.sleep(99)
-"""
-
-
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_stopping_the_command_ends_the_script_and_its_children(stop, tmp_path):
-    (tmp_path / "train.py").write_text(WAITS)
-    (scratch := tmp_path / ".scratch").mkdir()
-    with subprocess.Popen(
-        [sys.executable, "-c", AS_IN_A_TERMINAL, "rehearse", "train.py"],
-        cwd=tmp_path,
-        env=CLEAN_ENVIRONMENT | {"TMPDIR": str(scratch)},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-    ) as command:
-        processes = [psutil.Process(int(pid)) for pid in command.stdout.readline().split()[:2]]
-        command.send_signal(stop)
-        _, said = command.communicate(timeout=30)  # The children hold its pipes until they end.
-    time.sleep(0.1)
-    assert all(not each.is_running() or each.status() == "zombie" for each in processes)
-    if stop == signal.SIGINT:
-        assert (command.returncode, "Traceback" in said, os.listdir(scratch)) == (130, False, [])
-
-
 @pytest.mark.parametrize(
     ("text", "line", "said"),
     [
         ("x = 1\nx = (", 2, "SyntaxError"),
         ("import sys\nsys.exit('no data')", 2, "SystemExit: no data"),
         ("import os\nos.abort()", None, "by SIGABRT"),
+        ("import os\nos.kill(os.getpid(), 40)", None, "by signal 40"),
+        ("for n in 5: print(n)", 1, "not iterable"),
         ("import os\nos._exit(0)", None, "with status 0"),
         ("open('missing/file.txt', 'w')", 1, "project/missing/file.txt"),
     ],

@@ -45,7 +45,7 @@ class Calls:
         review.check_compiled(model)
         report = review.preflight(model, training, validation)
         review.record(training, report, (per_epoch or training.count or 0) * len(epochs) or None)
-        stage.rounds_run += 1
+        stage.count_round()
         self._trained.add(model)
 
         errors = (

@@ -2,9 +2,9 @@
 
 import contextlib
 import importlib.util
-import json
 import os
 import signal
+import socket
 import sys
 import threading
 import traceback
@@ -14,45 +14,56 @@ from pathlib import Path
 from typing import Any
 
 from tpu_check import _internals
-from tpu_check.rehearsal import crashes, writers
+from tpu_check.rehearsal import crashes, refusals, writers
+from tpu_check.rehearsal.confinement import confine
 from tpu_check.rehearsal.imports import Importer
+from tpu_check.rehearsal.job import Job
 from tpu_check.rehearsal.loops import Loops
-from tpu_check.rehearsal.report import Place, Rehearsal
+from tpu_check.rehearsal.report import Place
 from tpu_check.rehearsal.shadow import Shadow
 from tpu_check.rehearsal.stage import Stage
 
-JOB, REPORT = "job.json", "report.json"
 NOTHING_TRAINED = (
     "The script called no fit and no Keras optimizer, so no training was checked. It may need "
     "arguments, or train in another process."
 )
 
 
-def main() -> None:
-    scratch, lifeline = Path(sys.argv[2]), int(sys.argv[3])
+def main(folder: str, lifeline: int, to_warden: int | None = None) -> None:
+    job = Job.load(folder)
+    report = job.read_report()
+    script, shadow = Path(report.script), Shadow(job.scratch, job.caches)
+    stage = Stage(report, job.report_file, shadow.root)
+    # Copying is quicker before each call has to ask the warden.
+    os.chdir(shadow.copy_folder(os.getcwd()))
+    shadow.copy_folder(script.parent)
+    sys.argv = [shadow.for_writing(script), *job.arguments]
+
+    news = None
+    if to_warden is not None:  # Before any thread starts, since it binds only those that follow.
+        channel = socket.socket(fileno=to_warden)
+        if not confine(job, channel):
+            return
+        news = refusals.News(stage, channel)
+    elif not job.online:
+        refusals.keep_python_offline(stage)
     threading.Thread(target=_end_with_parent, args=[lifeline], daemon=True).start()
     # Otherwise closing a tf.data iterator can wait a minute for its autotuning thread.
     with contextlib.suppress(AttributeError, OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    job = json.loads((scratch / JOB).read_text())
-    report = Rehearsal.from_dict(json.loads((scratch / REPORT).read_text()))
-    script, shadow = Path(report.script), Shadow(scratch)
-    stage = Stage(report, scratch / REPORT, shadow.root)
     stage.say(f"This is no TPU: {report.tpu} is played by {report.replicas} logical CPU device(s).")
 
-    os.chdir(shadow.copy_folder(os.getcwd()))
-    shadow.copy_folder(script.parent)
-    sys.argv = [shadow.for_writing(script), *job["arguments"]]
     sys.path.insert(0, os.path.dirname(sys.argv[0]))
     loops, process = Loops(stage), os.getpid()
     importer = Importer(sys.path[0], loops, shadow)
-    writers.redirect(shadow, importer)
+    writers.redirect(shadow, importer, partial(refusals.refuse, stage, "write"))
     _step_in(importer, stage)
+    failure = None
     try:
         if script.suffix == ".ipynb":
             from tpu_check.rehearsal.notebook import run_notebook
 
-            run_notebook(script, job["parameters"], loops, stage)
+            run_notebook(script, job.parameters, loops, stage)
         else:
             _run_script(script, loops)
         report.finished = True
@@ -61,11 +72,15 @@ def main() -> None:
             raise
         report.finished = isinstance(error, SystemExit) and not error.code
         if not report.finished:
-            traceback.print_exc()
-            crashes.record(error, stage)
+            traceback.print_exception(failure := error)
+    if news:
+        news.catch_up()
+    if failure:
+        crashes.record(failure, stage)
     if report.finished and not (stage.fits or stage.updates_seen):
         stage.note(NOTHING_TRAINED)
     stage.save()
+    job.end_mark.touch()
     sys.stdout.flush()
     os._exit(0)  # Threads that wait to fill a cut data set's queue would keep the process alive.
 
@@ -79,7 +94,7 @@ def _run_script(script: Path, loops: Loops) -> None:
     module = sys.modules["__main__"] = types.ModuleType("__main__")
     module.__file__ = sys.argv[0]
     source = importlib.util.decode_source(script.read_bytes())
-    exec(loops.compile(source, str(script), Place(str(script))), vars(module))
+    loops.run(source, str(script), Place(str(script)), vars(module))
 
 
 def _step_in(importer: Importer, stage: Stage) -> None:

@@ -1,10 +1,13 @@
-"""Turns the exception that stopped a script into a finding."""
+"""Says what stopped a script, and whether that was its own fault or the rehearsal's."""
 
 import re
+import signal
 import traceback
 from dataclasses import replace
 
-from tpu_check.rehearsal.report import Place
+from tpu_check.errors import UsageError, VersionError
+from tpu_check.rehearsal.refusals import report_network
+from tpu_check.rehearsal.report import Finding, Place, Refusal, Rehearsal
 from tpu_check.rehearsal.stage import Stage
 
 # A pattern in the exception's text, the kind of mistake behind it, and the fix.
@@ -46,6 +49,16 @@ MAY_BE_THE_CUT = (
     "is that the rehearsal cut training short."
 )
 RESULTS_OF_CUTS = (AssertionError, LookupError, FileNotFoundError, ValueError, SystemExit)
+NEVER_FROM_A_REFUSAL = (NameError, SyntaxError, ArithmeticError)
+REST = "The rest of the script was not examined."
+GET_PAST = (
+    "To get past it, write with Python's own file functions, or to a new file by a path that is "
+    "relative to the working folder."
+)
+# Modules that only examine. What is raised in them, or in a library below them, is our mistake.
+EXAMINERS = ("review", "feed", "not_finite", "stage", "report", "refusals")
+# These also run the script's model and data, so only what is raised in them is.
+RUNNERS = ("calls", "scan")
 
 
 def record(error: BaseException, stage: Stage) -> None:
@@ -57,14 +70,70 @@ def record(error: BaseException, stage: Stage) -> None:
     # Keras adds terminal colours, and lists its arguments behind the cause.
     cause = re.sub(r"\x1b\[\d*m", "", str(error)).partition("Arguments received")[0]
     said = f"{type(error).__name__}: {' '.join(cause.split())}"
-    known = next((each[1:] for each in KNOWN if re.search(each[0], said)), None)
-    has_trained = stage.rounds_run > 0
-    doubt = MAY_BE_THE_CUT if has_trained and isinstance(error, RESULTS_OF_CUTS) else ""
-    kind, fix = known or ("crash", MEND_IT + doubt)
     shortened = said if len(said) < 600 else f"{said[:300]} ... {said[-250:]}"
-    message = f"The script stopped here. {shortened}"
-    if kind == "crash" and has_trained and not stage.steps:
+    message, has_trained = f"The script stopped here. {shortened}", stage.rounds_run > 0
+    refusal = _refusal_behind(error, place, stage)
+
+    if known := next((each[1:] for each in KNOWN if re.search(each[0], said)), None):
+        stage.find(known[0], message, known[1], "error", place, about="stopped")
+    elif refusal and refusal.place == place:
+        if refusal.kind == "network":
+            report_network(stage, place)
+        stage.give_up(
+            f"{place}: the rehearsal stopped here, because it refused {refusal}. The script is not "
+            f"at fault. {REST} {f'{GET_PAST} ' * (refusal.kind == 'write')}({shortened})"
+        )
+    elif _is_ours(error, stage):
+        stage.give_up(
+            f"{place}: the rehearsal itself failed here. That is a fault in tpu_check, and not in "
+            f"the script. {REST} ({shortened})"
+        )
+    elif refusal:
+        fix = f"The rehearsal had refused {refusal} ({refusal.place}), so this may be no fault."
+        stage.find("crash", message, fix, "warning", place)
+        stage.give_up(f"{place}: the script stopped here, perhaps because of a refusal. {REST}")
+    elif has_trained and not stage.steps:
         fix = "With 0 steps the model has no weights, and saves nothing, so this may be no fault."
-        stage.find(kind, message, fix, "warning", place)
+        stage.find("crash", message, fix, "warning", place)
     else:
-        stage.find(kind, message, fix, "error", place, about="stopped")
+        doubt = MAY_BE_THE_CUT if has_trained and isinstance(error, RESULTS_OF_CUTS) else ""
+        stage.find("crash", message, MEND_IT + doubt, "error", place, about="stopped")
+
+
+def _refusal_behind(error: BaseException, place: Place, stage: Stage) -> Refusal | None:
+    """One on the line that failed, or else the latest: a command can fail without an exception."""
+    if isinstance(error, NEVER_FROM_A_REFUSAL):
+        return None
+    latest_first = list(stage.refusals.values())[::-1]
+    asked_for = [each for each in latest_first if not each.is_in_import]
+    suspects = latest_first if isinstance(error, OSError) else asked_for
+    return next((each for each in suspects if each.place == place), next(iter(asked_for), None))
+
+
+def _is_ours(error: BaseException, stage: Stage) -> bool:
+    below: list[str] = []  # The modules that ran after the script's own code, innermost last.
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        module = str(frame.f_globals.get("__name__")).removeprefix(f"{__package__}.")
+        is_own = frame.f_code.co_filename in stage.own_code
+        below = [] if is_own else [*below, module]
+    if isinstance(error, UsageError | SystemExit) or not below:
+        return False
+    is_examining = any(module in EXAMINERS for module in below)
+    return is_examining or below[-1] in RUNNERS or isinstance(error, VersionError)
+
+
+def record_death(report: Rehearsal, status: int, after_refusal: bool) -> None:
+    """For a process that ended with no exception."""
+    named = {each.value: each.name for each in signal.Signals}
+    how = f"by {named.get(-status, f'signal {-status}')}" if status < 0 else f"with status {status}"
+    message = f"The script's process ended {how}, with no Python exception."
+    severity, fix = "error", "Look at the last lines that it printed."
+    if status == -signal.SIGKILL:
+        fix = "This machine may have run out of memory. With steps set to 0, the model needs none."
+    elif after_refusal:
+        severity = "warning"
+        fix += " The rehearsal had refused it something, so this may be no fault."
+        report.unchecked.append(f"The script died, perhaps because of a refusal. {REST}")
+    report.findings.append(
+        Finding(report.script, kind="crash", severity=severity, message=message, fix=fix)
+    )

@@ -1,9 +1,8 @@
 """`rehearse`: start the script in a process of its own, and leave nothing of it behind."""
 
-import contextlib
 import json
 import os
-import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -11,13 +10,21 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tpu_check.errors import UsageError
-from tpu_check.rehearsal import child
-from tpu_check.rehearsal.report import Finding, Rehearsal
+from tpu_check.errors import ConfinementError, UsageError
+from tpu_check.rehearsal.job import Job, remove
+from tpu_check.rehearsal.report import Rehearsal
+from tpu_check.rehearsal.shadow import is_under
 from tpu_check.targets import find_target
 
 MOST_DEVICES = 64
-START = f"import sys; sys.path.append(sys.argv[1]); import {child.__name__} as c; c.main()"
+# Online, downloads go to their usual places, so that the next run does not fetch them again.
+CACHES = {
+    "KERAS_HOME": "~/.keras",
+    "HF_HOME": "~/.cache/huggingface",
+    "HF_HUB_CACHE": "~/.cache/huggingface/hub",
+    "KAGGLEHUB_CACHE": "~/.cache/kagglehub",
+    "TFDS_DATA_DIR": "~/tensorflow_datasets",
+}
 DEFAULTS = {
     "TF_CPP_MIN_LOG_LEVEL": "3",
     "TF_ENABLE_ONEDNN_OPTS": "1",
@@ -40,6 +47,14 @@ DROPPED = (
 )
 
 
+class Interrupted(KeyboardInterrupt):
+    """Holds what a rehearsal had found when it was interrupted."""
+
+    def __init__(self, report: Rehearsal) -> None:
+        super().__init__(f"\n{report}")
+        self.report = report
+
+
 def rehearse(
     script: str | os.PathLike[str],
     tpu: str = "v5e-8",
@@ -48,13 +63,19 @@ def rehearse(
     *,
     parameters: Mapping[str, Any] | None = None,
     quiet: bool = False,
+    online: bool = False,
+    unconfined: bool = False,
 ) -> Rehearsal:
     """Run a Keras script or notebook as if on a TPU slice, briefly, and report what would go wrong.
 
     It runs on as many logical CPU devices as `tpu` has replicas, and no TPU is used. Each `fit` is
     cut to `steps` steps and its last batch; with 0, no weights are allocated and no step is run.
-    What the script writes is thrown away. `arguments` are a script's command line, and `parameters`
-    replace those in a notebook's cell tagged "parameters". `quiet` hides what the script prints.
+    `arguments` are a script's command line, and `parameters` replace those in a notebook's cell
+    tagged "parameters". `quiet` hides what the script prints.
+
+    The script can write only to scratch space, which is thrown away, and can send nothing. `online`
+    allows it the network and the download caches. Where the operating system cannot enforce this,
+    `ConfinementError` is raised and the script does not start. `unconfined` runs it without.
     """
     target, file = find_target(tpu), Path(script).expanduser().absolute()
     _check_arguments(file, steps, arguments, parameters)
@@ -63,18 +84,41 @@ def rehearse(
             f"{target.name} has {target.replicas} replicas, and steps can be run on at most "
             f"{MOST_DEVICES} logical devices. Name a smaller slice, or set steps to 0."
         )
-    blank = Rehearsal(str(file), target.name, target.replicas, target.hbm_limit_bytes, steps)
-    with tempfile.TemporaryDirectory(prefix="rehearsal-") as folder:
-        scratch = Path(folder).resolve()
-        (scratch / "tmp").mkdir()
-        job = {"arguments": list(map(str, arguments)), "parameters": dict(parameters or {})}
-        (scratch / child.JOB).write_text(json.dumps(job))
-        (scratch / child.REPORT).write_text(json.dumps(blank.to_dict()))
-        status = _run_child(scratch, target.replicas, quiet)
-        report = Rehearsal.from_dict(json.loads((scratch / child.REPORT).read_text()))
-    if status or not (report.finished or report.findings):
-        report.findings.append(_died(report, status))
-    return report
+    if sys.platform == "win32":
+        raise UsageError("A rehearsal cannot run on Windows itself. Use WSL 2.")
+    if sys.platform != "linux" and not unconfined:
+        raise _cannot_confine("that needs Linux")
+    limit, confined = target.hbm_limit_bytes, not unconfined
+    blank = Rehearsal(str(file), target.name, target.replicas, limit, steps, confined, online)
+    words, caches = list(map(str, arguments)), _caches(file) if online else []
+    folder = os.path.realpath(tempfile.mkdtemp(prefix="rehearsal-"))
+    try:
+        job = Job(folder, words, dict(parameters or {}), quiet, online, confined, caches)
+        (job.scratch / "tmp").mkdir(parents=True)
+        job.save()
+        job.report_file.write_text(json.dumps(blank.to_dict()))
+        return _run_warden(job, target.replicas)
+    finally:
+        remove(folder)  # The warden has done so, if it started.
+
+
+def _cannot_confine(reason: str) -> ConfinementError:
+    return ConfinementError(
+        f"The script was not started, because it cannot be confined here: {reason}. With "
+        "--unconfined (unconfined=True in Python) it runs all the same, but its commands and "
+        "compiled code can then change your files and use the network."
+    )
+
+
+def _caches(script: Path) -> list[str]:
+    """Never one that holds the script or the working folder, which would then be unprotected."""
+    named = (os.path.expanduser(os.getenv(name) or usual) for name, usual in CACHES.items())
+    protected = os.getcwd(), os.path.realpath(script)
+    return [
+        os.path.abspath(cache)
+        for cache in named
+        if not any(is_under(each, os.path.realpath(cache)) for each in protected)
+    ]
 
 
 def _check_arguments(file: Path, steps: Any, arguments: Any, parameters: Any) -> None:
@@ -97,37 +141,32 @@ def _check_arguments(file: Path, steps: Any, arguments: Any, parameters: Any) ->
         code_cells(file, parameters or {})  # It refuses a bad file now, and not in the child.
 
 
-def _run_child(scratch: Path, replicas: int, quiet: bool) -> int:
+def _run_warden(job: Job, replicas: int) -> Rehearsal:
+    from tpu_check.rehearsal import warden  # It needs what Windows lacks.
+
     inherited = {name: value for name, value in os.environ.items() if name not in DROPPED}
-    variables = DEFAULTS | inherited | ALWAYS | {"TMPDIR": str(scratch / "tmp")}
+    variables = DEFAULTS | inherited | ALWAYS
     # Each device needs a thread for its queued call, and one for the running call's all-reduce.
     variables["PJRT_NPROC"] = str(2 * max(replicas, 8))
-    home = Path(__file__).resolve().parents[2]
-    output = subprocess.DEVNULL if quiet else None
-    # This process holds the other end, so the child sees it close however this one dies.
-    lifeline, held = os.pipe()
-    process = subprocess.Popen(
-        [sys.executable, "-P", "-c", START, str(home), str(scratch), str(lifeline)],
-        env=variables,
-        stdout=output,
-        stderr=output,
-        pass_fds=[lifeline],
-        start_new_session=True,
-    )
-    try:
-        return process.wait()
-    finally:
-        with contextlib.suppress(ProcessLookupError, PermissionError):  # Nothing is left of it.
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
-        os.close(lifeline)
-        os.close(held)
-
-
-def _died(report: Rehearsal, status: int) -> Finding:
-    how = f"by {signal.Signals(-status).name}" if status < 0 else f"with status {status}"
-    fix = "Look at the last lines that it printed."
-    if status == -signal.SIGKILL:
-        fix = "This machine may have run out of memory. With steps set to 0, the model needs none."
-    message = f"The script's process ended {how}, with no Python exception."
-    return Finding(report.script, kind="crash", severity="error", message=message, fix=fix)
+    # The warden ends the rehearsal when this side closes, which it does however this process dies.
+    ours, theirs = socket.socketpair()
+    ours.settimeout(None)
+    command, passed = job.command(warden, theirs.fileno()), [theirs.fileno()]
+    with subprocess.Popen(command, env=variables, pass_fds=passed, start_new_session=True), ours:
+        theirs.close()
+        is_interrupted = False
+        try:
+            ours.recv(1, socket.MSG_PEEK)
+        except KeyboardInterrupt:
+            is_interrupted = True
+            ours.shutdown(socket.SHUT_WR)
+        with ours.makefile("rb") as stream:
+            answer = stream.read()
+    stored, failure = json.loads(answer) if answer else (None, None)
+    if is_interrupted:
+        raise Interrupted(Rehearsal.from_dict(stored)) if stored else KeyboardInterrupt
+    if failure:
+        raise _cannot_confine(failure)
+    if not stored:
+        raise ChildProcessError("The process that watches the script ended without a report")
+    return Rehearsal.from_dict(stored)

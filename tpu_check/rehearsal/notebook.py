@@ -66,5 +66,4 @@ def run_notebook(file: Path, parameters: Mapping[str, Any], loops: Loops, stage:
             python = shell.transform_cell(source)
             dropped = len(re.findall("\n", source[: len(source) - len(source.lstrip())]))
             place = Place(str(file), cell=number)
-            code = loops.compile("\n" * dropped + python, f"{file}, cell {number}", place)
-            exec(code, shell.user_ns)
+            loops.run("\n" * dropped + python, f"{file}, cell {number}", place, shell.user_ns)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import math
+import operator
 import sys
 import traceback
 from collections.abc import Callable
@@ -20,6 +21,10 @@ from tpu_check.rehearsal.imports import Importer
 from tpu_check.rehearsal.review import Review
 from tpu_check.rehearsal.stage import Stage
 
+COUNTS = {
+    *("epochs", "initial_epoch", "steps", "steps_per_epoch", "validation_steps"),
+    *("batch_size", "validation_batch_size"),
+}
 _for_good = contextlib.ExitStack()
 
 
@@ -69,10 +74,19 @@ def _cut(method: Any, replacement: Any, calls: Calls) -> Any:
         is_validation = bool(options.pop("kwargs", None))
         if is_validation or not (model.compiled or method.__name__ == "predict"):
             return method(model, *args, **kwargs)
+        options |= {name: _as_int(name, options[name]) for name in COUNTS & options.keys()}
         with calls.stage.busy(), mock.patch.object(calls.stage, "is_in_keras", True):
             return replacement(model, functools.partial(method, model), options)
 
     return cut_method
+
+
+def _as_int(name: str, count: Any) -> int | None:
+    """Keras takes a NumPy integer too, and no float."""
+    try:
+        return None if count is None else operator.index(count)
+    except TypeError:
+        raise TypeError(f"{name} must be a whole number, not {count!r}.") from None
 
 
 def _note_places(review: Review) -> None:
@@ -116,7 +130,7 @@ def _watch_optimizers(review: Review) -> None:
         if not review.on_jax:
             review.check_strategy(sys.modules["tensorflow"].distribute.get_strategy())
         if _is_eager(gradients):
-            stage.steps_run += 1
+            stage.count_step()
             fix = "Put the whole step in a function under jax.jit, or under tf.function."
             stage.find("uncompiled", "This update is not compiled, but run one op at a time.", fix)
 

@@ -35,6 +35,17 @@ class Finding(Place):
     fix: str
 
 
+@dataclass(frozen=True)
+class Refusal:
+    kind: str  # "write" or "network".
+    path: str
+    place: Place
+    is_in_import: bool
+
+    def __str__(self) -> str:
+        return "a use of the network" if self.kind == "network" else f"a write to {self.path}"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Fit(Place):
     """What one line's `fit` would take in the real run. Memory and times are estimates."""
@@ -58,15 +69,22 @@ class Rehearsal:
     replicas: int
     hbm_limit_bytes: int
     steps: int
+    confined: bool = True
+    online: bool = False
     backend: str | None = None
     finished: bool = False  # Whether the script reached its end.
     findings: list[Finding] = field(default_factory=list)
     fits: list[Fit] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # What was not checked, or not run.
+    unchecked: list[str] = field(default_factory=list)  # Why the check could not be finished.
+
+    @property
+    def errors(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity == "error"]
 
     @property
     def ok(self) -> bool:
-        return not any(finding.severity == "error" for finding in self.findings)
+        return not self.errors and not self.unchecked
 
     @property
     def estimated_hours(self) -> float | None:
@@ -85,8 +103,9 @@ class Rehearsal:
         return cls(**fields)
 
     def _heading(self) -> str:
-        errors = sum(finding.severity == "error" for finding in self.findings)
+        errors = len(self.errors)
         counts = f"{errors} error(s), {len(self.findings) - errors} warning(s)"
+        counts += ", and the check was not finished" * bool(self.unchecked)
         return f"Rehearsal of {Path(self.script).name} for {self.tpu}: {counts}"
 
     def _opening(self) -> str:
@@ -97,7 +116,9 @@ class Rehearsal:
         end = "The script ran to its end." if self.finished else "The script stopped early."
         devices = f"{self.replicas} logical CPU device(s)"
         keras = f", with Keras on {self.backend}" if self.backend else ""
-        return f"This was no TPU, but {devices}{keras}. {how} {end}"
+        free = " It was not confined, and may have changed real files." * (not self.confined)
+        online = " It could use the network." * self.online
+        return f"This was no TPU, but {devices}{keras}. {how} {end}{free}{online}"
 
     def _sections(self) -> list[tuple[str, str, list[str]]]:
         """Each one's title, line of the script, and sentences."""
@@ -109,7 +130,8 @@ class Rehearsal:
         if len(self.fits) > 1 and self.estimated_hours:
             total = f"Training takes {_long(self.estimated_hours)}, if nothing waits."
             sections.append(("Estimate for the whole run", "", [total]))
-        return sections + [("Not checked", "", self.notes)] * bool(self.notes)
+        lists = {"Not finished": self.unchecked, "Not checked": self.notes}
+        return sections + [(title, "", said) for title, said in lists.items() if said]
 
     def _cost(self, fit: Fit) -> str:
         said = [f"{fit.steps:,} steps" if fit.steps else "An unknown number of steps"]
@@ -131,7 +153,7 @@ class Rehearsal:
         return "\n".join(text)
 
     def _repr_html_(self) -> str:
-        colour = RED if not self.ok else AMBER if self.findings else GREEN
+        colour = RED if self.errors else AMBER if self.findings or self.unchecked else GREEN
         parts = [f'<b style="color:{colour}">{escape(self._heading())}</b><br>{self._opening()}']
         for title, source, sentences in self._sections():
             code = [f"<code>{escape(source)}</code>"] * bool(source)

@@ -13,6 +13,7 @@ import keras
 import numpy as np
 
 from tpu_check import _internals
+from tpu_check.errors import UsageError
 
 SECONDS = 4  # For reading one data set.
 MOST_WITHOUT_END = 500  # Batches of a stream that repeats.
@@ -76,7 +77,7 @@ def scan(data: tuple[Any, Any, Any], batch_size: Any, steps: int, limit: Any, wh
             has_bad = has_bad or is_bad
         found.has_last = found.read == limit or next(batches, None) is None
     if not waits:
-        raise ValueError("The data has no batches. A generator may have been used up.")
+        raise UsageError("The data has no batches. A generator may have been used up.")
     if found.has_last:
         found.to_run[number] = batch
         found.count = found.count if found.read == limit else found.read
@@ -127,7 +128,7 @@ def _on_host(batch: Any) -> Any:
 
 def _checked(batch: Any) -> Any:
     if any(getattr(each, "shape", None) == () for each in keras.tree.flatten(batch)):
-        raise ValueError("The data is not batched. Add .batch(n, drop_remainder=True).")
+        raise UsageError("The data is not batched. Add .batch(n, drop_remainder=True).")
     return keras.tree.lists_to_tuples(batch)
 
 

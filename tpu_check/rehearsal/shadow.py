@@ -1,8 +1,9 @@
 """A shadow of the file system, which takes whatever the script writes.
 
-The shadow begins as links to the real files. On the way to anything that is written, each linked
-folder becomes a real folder of links, and the file itself a copy. The script runs in the shadow of
-its working folder, so that code outside Python finds by a relative path what the script wrote.
+The shadow begins as placeholders, which are links to the real files. On the way to anything that is
+written, each folder's placeholder becomes a folder of them, and the file itself a copy. The script
+runs in the shadow of its working folder, so that code outside Python finds by a relative path what
+the script wrote. This lets a script go on. It is confinement that keeps the real files safe.
 """
 
 import collections
@@ -11,39 +12,29 @@ import errno
 import os
 import shutil
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 # How much of a folder is copied in advance, for writers that cannot be intercepted.
 MOST_ENTRIES, MOST_BYTES, LARGEST_FOLDER, LARGEST_FILE = 5000, 2**27, 1000, 2**23
-# Downloads go to their usual places, so that the next run does not fetch them again.
-CACHES = {
-    "KERAS_HOME": "~/.keras",
-    "HF_HOME": "~/.cache/huggingface",
-    "HF_HUB_CACHE": "~/.cache/huggingface/hub",
-    "KAGGLEHUB_CACHE": "~/.cache/kagglehub",
-    "TFDS_DATA_DIR": "~/tensorflow_datasets",
-    "MPLCONFIGDIR": "~/.cache/matplotlib",
-}
+PLACEHOLDER = "/."  # Its target begins so, which tells it from a link of the user's.
 
 
-def _is_under(path: str, folder: str) -> bool:
+def is_under(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip("/") + "/")
 
 
 class Shadow:
-    def __init__(self, scratch: Path) -> None:
+    def __init__(self, scratch: Path, caches: Sequence[str]) -> None:
         self._scratch, self.root = str(scratch), str(scratch / "files")
-        caches = (os.path.expanduser(os.getenv(name) or usual) for name, usual in CACHES.items())
-        self._caches = [
-            cache for cache in map(os.path.abspath, caches) if not _is_under(os.getcwd(), cache)
-        ]
+        self._temporary = str(scratch / "tmp")
+        self._exempt = "/dev", "/proc", self._scratch, *caches, *map(os.path.realpath, caches)
         self._changed: set[str] = set()  # Real names, of what was written, made or removed.
         self._with_news: set[str] = set()  # The folders that hold those.
         self._prefixes: set[str] = set()  # A checkpoint "a/b" is files such as "a/b-1.index".
         self._lock, self._thread = threading.RLock(), threading.local()
-        os.symlink("/", self.root)
+        os.symlink(f"{PLACEHOLDER}/", self.root)
 
     @property
     def is_working(self) -> bool:
@@ -67,21 +58,24 @@ class Shadow:
 
     def is_exempt(self, path: Any) -> bool:
         name = os.path.abspath(os.fsdecode(path))
-        if _is_under(name, self.root):
-            return False
-        is_special = any(_is_under(name, each) for each in ("/dev", "/proc", self._scratch))
-        return is_special or any(
-            _is_under(name, cache) or (_is_under(cache, name) and not _exists(name))
-            for cache in self._caches
-        )
+        return not is_under(name, self.root) and any(is_under(name, each) for each in self._exempt)
 
-    def for_reading(self, path: Any) -> Any:
-        """The shadow's path if the script has changed it, or one above it. Otherwise the same."""
+    def for_reading(self, path: Any, follow: bool = True) -> Any:
+        """The shadow's path if the script has changed it, or one above it. Otherwise the same.
+
+        Without `follow`, the caller wants to see a link itself, and so must not get a placeholder.
+        """
         name = above = self.real_name(path)
+        if is_under(name, self._temporary):
+            name = above = self.real_name(self._past_temporary_links(name, follow))
         while above not in self._changed and above != "/":
             above = os.path.dirname(above)
         is_changed = above in self._changed or name.startswith(tuple(self._prefixes))
-        return self.root + name if is_changed else path
+        place = self.root + name if is_changed else path
+        if follow:
+            return place
+        with self._working():
+            return _stood_for(place) or place
 
     def for_listing(self, path: Any) -> Any:
         name = self.real_name(path)
@@ -89,45 +83,45 @@ class Shadow:
         is_relative = not os.path.isabs(path) and "://" not in os.fsdecode(path)
         path = path if is_relative else self.root + name if has_news else self.for_reading(path)
         with self._working():  # A walk does not go through links, so it must not meet ours.
-            if _is_under(folder := os.path.realpath(path), self.root) and os.path.isdir(folder):
+            folder = os.path.realpath(os.fsdecode(path))
+            if is_under(folder, self.root) and os.path.isdir(folder):
                 for entry in list(os.scandir(folder)):
-                    if entry.is_dir() and not os.path.islink(self.real_name(entry.path)):
-                        self._open_up(entry.path)
+                    self._open_up(entry.path)
         return path
 
-    def for_writing(self, path: Any, keep: bool = True) -> Any:
+    def for_writing(self, path: Any, keep: bool = True, follow: bool = True) -> Any:
         """Where to write in its place. Without `keep`, the old content need not be copied."""
-        if self.is_exempt(path):
-            return path
-        with self._working():
-            place = self.for_removing(path)
-            if self._is_ours(place) and os.path.isfile(place):
-                self._copy(place, keep)
-            self._open_up(place)
-            return place
+        place = self.for_removing(path, follow)
+        if place is not path:
+            with self._working():
+                if _stood_for(place) and os.path.isfile(place):
+                    self._copy(place, keep)
+        return place
 
-    def for_removing(self, path: Any) -> Any:
-        """Its place in a folder of the shadow's own, where it may still be a link."""
-        if self.is_exempt(path):
+    def for_removing(self, path: Any, follow: bool = False) -> Any:
+        """Its place in a folder of the shadow's own, where a file may still be a placeholder."""
+        outside = self._past_temporary_links(path, follow)
+        if self.is_exempt(outside):
             return path
-        name = self.real_name(path)
+        given, is_bucket = self.real_name(outside), "://" in os.fsdecode(path)
         with self._working():
-            is_bucket = "://" in os.fsdecode(path)
+            if self.is_exempt(name := self._open_way_to(given, follow)):
+                return name
             nearest = next(each for each in (Path(name), *Path(name).parents) if each.exists())
             if not is_bucket and not os.access(nearest, os.W_OK):
                 raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), os.fsdecode(path))
-            self._open_way_to(name)
             if is_bucket:  # It has no folders that could be missing.
                 os.makedirs(os.path.dirname(self.root + name), exist_ok=True)
-            self._changed.add(name)
-            self._with_news.add(os.path.dirname(name))
+            self._open_up(self.root + name)
+            self._changed |= {given, name}
+            self._with_news |= {os.path.dirname(given), os.path.dirname(name)}
         return self.root + name
 
     def emptied(self, path: Any) -> Any:
         """For a library that removes a folder, and would follow the links in it."""
         place = self.for_writing(path)
         with self._working():
-            if place is not path and os.path.isdir(place):
+            if is_under(os.fsdecode(place), self.root) and os.path.isdir(place):
                 shutil.rmtree(place)
                 os.mkdir(place)
         return place
@@ -144,60 +138,91 @@ class Shadow:
 
     def copy_folder(self, folder: Any) -> str:
         """Copy a folder's small files, nearest first, and return its place in the shadow."""
-        name = self.real_name(folder)
-        pending, entries, size = collections.deque([self.root + name]), 0, 0
         with self._working():
-            self._open_way_to(name)
+            top = self.root + self._open_way_to(self.real_name(folder), follow=True)
+            pending, seen, entries, size = collections.deque([top]), {top}, 0, 0
             while pending and entries < MOST_ENTRIES:
                 with contextlib.suppress(OSError):  # What cannot be read cannot be copied.
                     self._open_up(current := pending.popleft())
                     for entry in list(os.scandir(current))[:MOST_ENTRIES]:
                         entries += 1
                         if self._is_worth_opening(entry):
-                            pending.append(entry.path)
-                        elif self._is_ours(entry.path) and entry.is_file():
+                            name = self._open_way_to(self.real_name(entry.path), follow=True)
+                            if not self.is_exempt(name) and self.root + name not in seen:
+                                seen.add(self.root + name)
+                                pending.append(self.root + name)
+                        elif _stood_for(entry.path) and os.path.isfile(entry):
                             more = entry.stat().st_size
                             if more <= min(LARGEST_FILE, MOST_BYTES - size):
                                 size += more
                                 self._copy(entry.path, keep=True)
-        return self.root + name
+        return top
 
     def _is_worth_opening(self, entry: os.DirEntry[str]) -> bool:
-        """Data sets, version control and virtual environments stay links."""
-        if entry.name.startswith(".") or not entry.is_dir() or not os.access(entry, os.R_OK):
+        """Data sets, version control and virtual environments stay placeholders."""
+        if entry.name.startswith(".") or not os.path.isdir(entry) or not os.access(entry, os.R_OK):
             return False
         names = os.listdir(entry)
-        is_scratch = os.path.realpath(entry) == self._scratch
-        return len(names) <= LARGEST_FOLDER and "pyvenv.cfg" not in names and not is_scratch
+        return len(names) <= LARGEST_FOLDER and "pyvenv.cfg" not in names
 
-    def _is_ours(self, place: str) -> bool:
-        """Whether it is a link that leads out of the shadow."""
-        return os.path.islink(place) and not _is_under(os.path.realpath(place), self.root)
+    def _past_temporary_links(self, path: Any, follow: bool) -> Any:
+        """A link in a temporary folder can lead to a real file."""
+        name = os.path.abspath(os.fsdecode(path))
+        if not is_under(name, self._temporary):
+            return path
+        above, last = (name, "") if follow else os.path.split(name)
+        with self._working():
+            return os.path.join(os.path.realpath(above), last)
 
-    def _open_way_to(self, name: str) -> None:
-        for above in reversed(Path(name).parents):
-            self._open_up((self.root + str(above)).rstrip("/"))
+    def _open_way_to(self, name: str, follow: bool) -> str:
+        """Open the folders above it, and return the name that it has once links are followed."""
+        reached = ""
+        for part in Path(name).parts[1:]:
+            self._open_up(self.root + reached)
+            above, reached = reached or "/", f"{reached}/{part}"
+            place = self.root + reached
+            if (follow or reached != name) and os.path.islink(place) and not _stood_for(place):
+                with contextlib.suppress(FileNotFoundError):
+                    os.stat(place)  # It raises if the links form a circle.
+                target = os.readlink(place)
+                if target != self._kept_inside(target):
+                    os.unlink(place)
+                    os.symlink(self._kept_inside(target), place)
+                onward = self.real_name(os.path.join(above, target) + name.removeprefix(reached))
+                return onward if self.is_exempt(onward) else self._open_way_to(onward, follow)
+        return name
+
+    def _kept_inside(self, target: str) -> str:
+        """What a link must say to lead to the same name in the shadow."""
+        leads_out = os.path.isabs(target) and not self.is_exempt(target)
+        return self.root + self.real_name(target) if leads_out else target
 
     def _open_up(self, place: str) -> None:
-        """Turn a link to a real folder into a folder of links."""
-        if self._is_ours(place) and os.path.isdir(place):
-            real = os.path.realpath(place)
-            names = os.listdir(real)
-            os.unlink(place)
-            os.mkdir(place)
-            for name in names:
-                os.symlink(os.path.join(real, name), os.path.join(place, name))
-        elif self._is_ours(place) and not os.path.exists(place):  # Writing would make its target.
-            os.unlink(place)
+        """Turn a folder's placeholder into a folder of placeholders, with the user's links kept."""
+        if not ((real := _stood_for(place)) and os.path.isdir(real)):
+            return
+        entries = list(os.scandir(real))
+        os.unlink(place)
+        os.mkdir(place)
+        folder = os.open(place, os.O_RDONLY)
+        try:
+            for entry in entries:
+                link = self._kept_inside(os.readlink(entry)) if entry.is_symlink() else None
+                os.symlink(link or PLACEHOLDER + entry.path, entry.name, dir_fd=folder)
+        finally:
+            os.close(folder)
 
     def _copy(self, place: str, keep: bool) -> None:
-        real, draft = os.path.realpath(place), os.path.join(self._scratch, "copy")
+        draft = os.path.join(self._scratch, f"copy-{os.getpid()}")  # The script may have forked.
         if keep:
-            shutil.copy2(real, draft)
+            shutil.copy2(place, draft)
         else:
             Path(draft).write_bytes(b"")
+            shutil.copymode(place, draft)
         os.replace(draft, place)
 
 
-def _exists(name: str) -> bool:
-    return os.access(name, os.F_OK)  # This one is never redirected.
+def _stood_for(place: Any) -> str | None:
+    """The real file, if this is a placeholder."""
+    target = os.fsdecode(os.readlink(place)) if os.path.islink(place) else ""
+    return target.removeprefix(PLACEHOLDER) if target.startswith(f"{PLACEHOLDER}/") else None

@@ -6,13 +6,14 @@ import inspect
 import json
 import linecache
 import sys
+import threading
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tpu_check.rehearsal.report import Finding, Fit, Place, Rehearsal
+from tpu_check.rehearsal.report import Finding, Fit, Place, Refusal, Rehearsal
 
 
 class Stage:
@@ -26,8 +27,19 @@ class Stage:
         self.rounds_run = 0  # Whole fits, and whole training loops.
         self.fit_calls: collections.Counter[Place] = collections.Counter()  # In the real run.
         self.fits: dict[Place, Fit] = {}  # For one call each.
+        self.on_training: Callable[[], None] = lambda: None
+        self.refusals: dict[tuple[str, Place, bool], Refusal] = {}  # The first on each line.
+        self._lock = threading.RLock()  # Refusals are reported from a thread of their own.
         self._findings: dict[tuple[Any, ...], Finding] = {}
         self._file, self._shadow_root = file, shadow_root
+
+    def count_step(self) -> None:
+        self.steps_run += 1
+        self.on_training()
+
+    def count_round(self) -> None:
+        self.rounds_run += 1
+        self.on_training()
 
     def place_of(self, frames: Iterable[tuple[Any, int]]) -> Place | None:
         """The first of these frames and lines that is in the script's own code."""
@@ -82,16 +94,22 @@ class Stage:
             self.report.notes.append(text)
             self.save()
 
+    def give_up(self, reason: str) -> None:
+        """The check cannot be finished, which need not be the script's fault."""
+        self.report.unchecked.append(reason.replace(self._shadow_root, ""))
+        self.save()
+
     def save(self) -> None:
         """After every change, so that a process that is killed still leaves its findings."""
-        self.report.findings = list(self._findings.values())
-        self.report.fits = [
-            replace(fit, steps=fit.steps and fit.steps * self.fit_calls[place])
-            for place, fit in self.fits.items()
-        ]
-        draft = self._file.with_suffix(".tmp")
-        draft.write_text(json.dumps(self.report.to_dict()))
-        draft.replace(self._file)
+        with self._lock:
+            self.report.findings = list(self._findings.values())
+            self.report.fits = [
+                replace(fit, steps=fit.steps and fit.steps * self.fit_calls[place])
+                for place, fit in self.fits.copy().items()
+            ]
+            draft = self._file.with_suffix(".tmp")
+            draft.write_text(json.dumps(self.report.to_dict()))
+            draft.replace(self._file)
 
     def say(self, text: str) -> None:
         print(f"[rehearsal] {text}", file=sys.stderr)

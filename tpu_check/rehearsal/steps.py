@@ -47,7 +47,7 @@ class Compiled:
             report_compiles(stage, self.name, self.traces(), self.calls, fix)
         if not self.trains:
             return result
-        stage.steps_run += 1
+        stage.count_step()
         stage.note(OWN_LOOP)
         if not self.has_diverged and not all(map(math.isfinite, losses_in(result))):
             self.has_diverged = True

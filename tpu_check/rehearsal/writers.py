@@ -2,7 +2,6 @@
 
 import builtins
 import functools
-import io
 import os
 import sys
 from collections.abc import Callable
@@ -15,18 +14,22 @@ from tpu_check.rehearsal.shadow import Shadow
 WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 # For each module, its functions with their leading arguments. After the colon is what is done with
 # that path: it is read, listed, written, removed, discarded with all that it holds, entered,
-# opened in the mode that follows, or written in.
+# opened in the mode that follows, or written in. To peek and to own are to read and to write
+# without following a link.
 FUNCTIONS = {
     "builtins": ["open file:open"],
     "os": [
         "open path:open",
-        *("stat path:read", "lstat path:read", "listdir path:list", "scandir path:list"),
-        *("mkdir path:write", "rmdir path:write", "truncate path:write"),
-        *("chmod path:write", "utime path:write", "remove path:remove", "unlink path:remove"),
-        *("rename src:write dst:remove", "replace src:write dst:remove"),
-        *("link src:write dst:remove", "symlink src dst:remove", "chdir path:enter"),
+        *("stat path:read", "statvfs path:read", "access path:read"),
+        *("listxattr path:read", "getxattr path:read", "lstat path:peek", "readlink path:peek"),
+        *("listdir path:list", "scandir path:list", "chdir path:enter"),
+        *("truncate path:write", "chmod path:write", "chown path:write", "utime path:write"),
+        *("setxattr path:write", "mkdir path:remove", "mkfifo path:remove", "rmdir path:remove"),
+        *("remove path:remove", "unlink path:remove", "symlink src:target dst:remove"),
+        *("rename src:own dst:remove", "replace src:own dst:remove", "link src:write dst:remove"),
     ],
-    "shutil": ["rmtree path:write"],
+    "shutil": ["rmtree path:remove"],
+    "dbm": ["open file:in"],
     "sqlite3": ["connect database:write"],
     "h5py": ["File.__init__ self name:open"],
     "safetensors.numpy": ["save_file tensor_dict filename:write", "load_file filename:read"],
@@ -66,13 +69,18 @@ FUNCTIONS = {
         "profiler.experimental.Profile.__init__ self logdir:in",
     ],
 }
+WITHOUT_FOLLOWING = {"read": "peek", "write": "own"}
 
 
-def redirect(shadow: Shadow, importer: Importer) -> None:
+def redirect(shadow: Shadow, importer: Importer, refuse: Callable[[str], object]) -> None:
+    plain_open = builtins.open
     for module in FUNCTIONS:
         importer.after(module, functools.partial(_redirect_module, module, shadow))
-    io.open = builtins.open  # They are one function, which pickle relies on.
-    sys.addaudithook(functools.partial(_refuse_other_writes, shadow))
+    for loaded in list(sys.modules.values()):  # io and bz2, for two, have their own name for it.
+        for name, value in list(getattr(loaded, "__dict__", {}).items()):
+            if value is plain_open:
+                setattr(loaded, name, builtins.open)
+    sys.addaudithook(functools.partial(_refuse_other_writes, shadow, refuse))
 
 
 def _redirect_module(module: str, shadow: Shadow) -> None:
@@ -84,7 +92,11 @@ def _redirect_module(module: str, shadow: Shadow) -> None:
             function = getattr(owner, name)
         except AttributeError:  # This version lacks it, so the script cannot call it either.
             continue
-        setattr(owner, name, _Redirected(function, arguments, shadow).as_used_in(owner))
+        redirected = _Redirected(function, arguments, shadow).as_used_in(owner)
+        setattr(owner, name, redirected)
+        for able in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
+            if function in able:
+                able.add(redirected)
 
 
 class _Redirected:
@@ -110,6 +122,8 @@ class _Redirected:
         given = list(args)
         for position, (name, use) in enumerate(self._uses):
             mode = next(iter(args[position + 1 :]), kwargs.get("mode", kwargs.get("flags", "r")))
+            if not kwargs.get("follow_symlinks", True):
+                use = WITHOUT_FOLLOWING.get(use, use)
             if use and position < len(given):
                 given[position] = self._placed(given[position], use, mode)
             elif use and name in kwargs:
@@ -129,10 +143,16 @@ class _Redirected:
                 placed = shadow.for_writing(path, keep="w" not in mode)
             case "open" | "read":
                 placed = shadow.for_reading(path)
+            case "peek":
+                placed = shadow.for_reading(path, follow=False)
+            case "target":
+                placed = shadow.for_reading(path) if os.path.isabs(path) else path
             case "list":
                 placed = shadow.for_listing(path)
             case "write":
                 placed = shadow.for_writing(path)
+            case "own":
+                placed = shadow.for_writing(path, follow=False)
             case "remove":
                 placed = shadow.for_removing(path)
             case "discard":
@@ -145,15 +165,15 @@ class _Redirected:
         return os.fsencode(placed) if is_moved_bytes else placed
 
 
-def _refuse_other_writes(shadow: Shadow, event: str, details: tuple[Any, ...]) -> None:
+def _refuse_other_writes(
+    shadow: Shadow, refuse: Callable[[str], object], event: str, details: tuple[Any, ...]
+) -> None:
     """Python reports every file that it opens, by whichever function."""
     if event != "open" or shadow.is_working:
         return
     path, _, flags = details
     if isinstance(path, int) or not flags & WRITING_FLAGS or shadow.is_exempt(path):
         return
+    path = os.fsdecode(path)
     if os.path.realpath(shadow.for_writing(path)) != os.path.realpath(path):
-        raise PermissionError(
-            f"A rehearsal cannot redirect this way of writing {os.fsdecode(path)}, and so refuses "
-            "it. A path that is relative to the working folder would work."
-        )
+        refuse(shadow.real_name(path))
