@@ -19,7 +19,8 @@ from nbhelpers.lesson.course import JAX_COUNTERPARTS
 from nbhelpers.lesson.parameters import OPTIONAL_TEXT, RULES
 from nbhelpers.tools import lessons
 from nbhelpers.tools.archive import helper_archive
-from nbhelpers.tools.neighbours import modules_to_carry, refuse_local_values
+from nbhelpers.tools.local_data import refuse_local_values
+from nbhelpers.tools.neighbours import modules_to_carry
 
 UNPACK = """\
 # @title The course's helpers: run this cell, there is no need to read it
