@@ -60,6 +60,13 @@ class Shadow:
         name = os.path.abspath(os.fsdecode(path))
         return not is_under(name, self.root) and any(is_under(name, each) for each in self._exempt)
 
+    def would_take(self, path: Any) -> bool:
+        """Whether a write to this very path would leave the real files alone."""
+        with self._working():
+            written = os.path.realpath(os.fsdecode(path))
+        is_device = os.fsdecode(path).startswith(("/dev/", "/proc/"))  # As /dev/stdout is.
+        return is_device or is_under(written, self.root) or self.is_exempt(written)
+
     def for_reading(self, path: Any, follow: bool = True) -> Any:
         """The shadow's path if the script has changed it, or one above it. Otherwise the same.
 

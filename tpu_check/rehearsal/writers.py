@@ -172,8 +172,8 @@ def _refuse_other_writes(
     if event != "open" or shadow.is_working:
         return
     path, _, flags = details
-    if isinstance(path, int) or not flags & WRITING_FLAGS or shadow.is_exempt(path):
+    if isinstance(path, int) or not flags & WRITING_FLAGS or shadow.would_take(path):
         return
-    path = os.fsdecode(path)
-    if os.path.realpath(shadow.for_writing(path)) != os.path.realpath(path):
+    shadow.for_writing(path)  # That is enough if the path is relative.
+    if not shadow.would_take(path):
         refuse(shadow.real_name(path))
