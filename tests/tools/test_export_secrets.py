@@ -189,3 +189,11 @@ def test_a_malformed_notebook_is_not_quoted(tmp_path):
     done = cli("export", "out", "mine.ipynb", cwd=tmp_path)
     assert done.returncode == 2 and "cell 1" in done.stderr
     assert BODY[:8] not in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("words", [["-p", "token", "=", TOKEN], [f"--token={TOKEN}"]])
+def test_a_stray_word_is_not_repeated(words, tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        main(["export", str(tmp_path), "3", *words])
+    said = capsys.readouterr().err
+    assert "unrecognized arguments" in said and TOKEN not in said
