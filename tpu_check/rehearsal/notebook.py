@@ -25,10 +25,10 @@ def code_cells(file: Path, parameters: Mapping[str, Any]) -> dict[int, str]:
     except (ValueError, KeyError, TypeError) as error:
         raise UsageError(f"{file} is not a Jupyter notebook. Save it again as .ipynb.") from error
     tagged = [n for n in code if "parameters" in code[n].get("metadata", {}).get("tags", [])]
-    for name, value in parameters.items():
-        if not any(re.search(rf"\b{re.escape(name)}\b", sources[number]) for number in tagged):
+    for name, value in parameters.items():  # As under papermill, only the first such cell counts.
+        if not (tagged and re.search(rf"\b{re.escape(name)}\b", sources[tagged[0]])):
             raise UsageError(f'{file.name} has no {name} in a cell tagged "parameters".')
-        sources[tagged[-1]] += f"\n{name} = {value!r}"
+        sources[tagged[0]] += f"\n{name} = {value!r}"
     return sources
 
 
