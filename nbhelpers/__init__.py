@@ -9,7 +9,7 @@ from typing import Any
 
 from nbhelpers._errors import import_part
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 _MODULE_OF = {
     alias.name: line.module.partition(".")[2] or alias.name

@@ -46,7 +46,7 @@ def front_page(titles: dict[str, str]) -> str:
         named = rf"\[\d+\. [^\]]*\]{re.escape(target)}|(?<!\[)`{lesson}`"
         readme = re.sub(named, f"[{title}]{target}", readme)
     sidebar = {part: [f"notebooks/{each}" for each in names] for part, names in parts().items()}
-    sidebar |= {"Manual": manual(readme), "About": ["nbhelpers/samples/README"]}
+    sidebar |= {"Manual": manual(readme), "About": ["CHANGELOG", "nbhelpers/samples/README"]}
     return readme + "".join(contents(caption, pages) for caption, pages in sidebar.items())
 
 
@@ -74,7 +74,7 @@ def gather(source: Path, lessons: dict[str, nbformat.NotebookNode]) -> None:
     shutil.copytree(ROOT / "docs", source / "docs", ignore=shutil.ignore_patterns("site", ".*"))
     for folder in ("notebooks/diagrams", "notebooks/colab"):
         shutil.copytree(ROOT / folder, source / folder)
-    for file in ("LICENSE", "nbhelpers/samples/README.md"):
+    for file in ("LICENSE", "CHANGELOG.md", "nbhelpers/samples/README.md"):
         (source / file).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / file, source / file)
     shutil.copy(SITE / "python.rst", source / "docs")
