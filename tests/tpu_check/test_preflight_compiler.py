@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from conftest import BACKEND, CLEAN_ENVIRONMENT, run, tiny_model
@@ -57,10 +58,19 @@ def test_an_answer_is_cached_by_content_and_a_damaged_one_is_asked_for_again(cal
     assert preflight(tiny_model(), batch_size=64).verdict == "passes" and len(calls()) == 3
 
 
-@pytest.mark.parametrize(("role", "message"), [("die", "signal 9"), ("hang", "stopped after 2 s")])
+@pytest.mark.parametrize(
+    ("role", "message"), [("die", "signal 9"), ("hang", "stopped after 0.1 s")]
+)
 def test_a_killed_or_stuck_compiler_fails_the_check(calls, monkeypatch, role, message):
+    def readings():
+        """A clock that stands still, however slowly the worker starts, until the worker hangs."""
+        yield 0
+        while True:
+            yield 1 if role == "hang" and calls() else 0
+
+    monkeypatch.setattr(compiler, "time", SimpleNamespace(monotonic=readings().__next__))
     monkeypatch.setenv("STAND_IN_ROLE", role)
-    report = preflight(tiny_model(), timeout=2)
+    report = preflight(tiny_model(), timeout=0.1)
     assert (report.ok, report.verdict) == (False, "not checked")
     assert message in report.findings[0].message
     assert not list(compiler.cache_folder().rglob("*.gz"))
