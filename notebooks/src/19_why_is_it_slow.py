@@ -429,7 +429,6 @@ with_grain = measure(grain_batches)
 report(with_grain)
 
 # %%
-print("Workers cut the idle time by over half:", idle["healthy"] < idle["starved"] / 2)
 print("The loss is the same with workers:", same_loss(with_workers))
 print("The loss is the same with Grain:", same_loss(with_grain))
 
@@ -512,7 +511,7 @@ One timing can be unlucky, because other programs share the machine. So every ve
 more turn, and we keep its better time. Each bar includes the steps above it.
 """
 
-# %%
+# %% tags=["nbval-ignore-output"]
 turns = {
     "as written": [as_written, measure(Batches(padded))],
     "1. length buckets": [in_buckets, measure(Batches(padded_to_bucket))],

@@ -5,9 +5,28 @@ A name begins with the kind of finding that is expected, and `# <-` marks the li
 
 import re
 
+# The rehearsal times each batch. With this clock, a busy machine makes none of them slow.
+CLOCK = """
+import keras
+from tpu_check.rehearsal import scan
+
+
+class scan_clock:
+    now = 0
+
+    @classmethod
+    def perf_counter(cls):
+        return cls.sleep(0.001) or cls.now
+
+    @classmethod
+    def sleep(cls, seconds):
+        cls.now += seconds
+
+
+scan.time = scan_clock
+"""
 OPENING = """\
 import os
-import time
 
 os.environ["KERAS_BACKEND"] = "{backend}"
 
@@ -210,7 +229,7 @@ net(first, root).fit(0 * x, y, 16)
         "warning",
         "so the TPU would wait",
         """
-net().fit(Batches(lambda index: time.sleep(«0.05¦0») or x[:16]), epochs=100)  # <-
+net().fit(Batches(lambda index: scan_clock.sleep(«0.05¦0») or x[:16]), epochs=100)  # <-
 """,
     ),
     "memory": (
@@ -354,7 +373,7 @@ CASES = {"jax": ON_JAX, "tensorflow": ON_TENSORFLOW}
 
 def script_of(backend, names, mended):
     """The cases as one script, and the marked line of each."""
-    text, lines = OPENING.format(backend=backend) + CONNECT[backend], {}
+    text, lines = OPENING.format(backend=backend) + CONNECT[backend] + CLOCK, {}
     for name in names:
         body = re.sub("«(.*?)¦(.*?)»", r"\2" if mended else r"\1", CASES[backend][name][2]) + "\n"
         first = text.count("\n") + 1

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from conftest import BACKEND, cli
-from mistakes import CASES, script_of
+from mistakes import CASES, CLOCK, script_of
 from test_recipes import LESSONS, RECIPES, recipe_of
 
 from nbhelpers.data.datasets import SAMPLES
@@ -121,7 +121,9 @@ model.fit(rows.batch(20), epochs=3, shuffle=False, verbose=0)
 @later
 @pytest.mark.jax
 def test_the_script_sees_the_slice_and_its_rounding_and_whole_results(tmp_path):
-    report = rehearsed_text(AGREES, tmp_path, "--tpu", "v5e-4", env={"KERAS_BACKEND": "jax"})
+    report = rehearsed_text(
+        CLOCK + AGREES, tmp_path, "--tpu", "v5e-4", env={"KERAS_BACKEND": "jax"}
+    )
     assert (report["findings"], report["finished"]) == ([], True), report["log"]
     assert [fit["steps"] for fit in report["fits"]] == [300 * 25, 200, 150]
 

@@ -3,6 +3,7 @@
 import builtins
 import itertools
 import sys
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -106,5 +107,7 @@ def test_a_long_loop_that_does_not_train_seldom_enters_our_code(run, source):
     ],
 )
 def test_other_loops(run, source, expected, monkeypatch):
-    monkeypatch.setattr(loops, "SECONDS_TO_THE_END", 0.2)
+    monkeypatch.setattr(
+        loops, "time", SimpleNamespace(monotonic=itertools.count(0, 0.001).__next__)
+    )
     assert run(source)[0] == expected

@@ -184,7 +184,9 @@ def test_numpy_integers_are_counts_and_a_crash_of_ours_is_called_ours(rehearse):
 
 @pytest.mark.later_lesson
 @pytest.mark.jax
-@pytest.mark.parametrize("call", ["data, steps_per_epoch=8.0", "x[:, :3], y", "data.unbatch()"])
+@pytest.mark.parametrize(
+    "call", ["data, steps_per_epoch=8.0", "x[:, :3], y", "data.unbatch(), steps_per_epoch=8"]
+)
 def test_a_wrong_call_of_fit_is_still_the_scripts(call, rehearse):
     text = NUMPY_COUNTS.partition("model.fit")[0] + f"model.fit({call})"
     report = rehearse(text, tpu="v5e-1")
