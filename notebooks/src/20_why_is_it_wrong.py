@@ -478,9 +478,11 @@ it finds, and throws away whatever the script writes. In a terminal, the command
 `nbhelpers rehearse train.py --tpu v5e-8 -- mnist.npz`, with the script's own arguments after `--`.
 
 A model of three steps must never replace your real one, on disk or on a server. So the operating
-system confines the script: it can write only to a scratch folder, and cannot use the network. Only a
-recent Linux can do that, and on any other machine the rehearsal refuses to start. We have just read
-this script, which sends nothing and saves one file, so there we let it run unconfined.
+system confines the script: it can write only to a scratch folder, and cannot use the network. A script
+that has to download something needs the option `--online`.
+
+Only a recent Linux can confine a script, and on any other machine the rehearsal refuses to start. We
+have just read this script, which sends nothing and saves one file, so there we let it run unconfined.
 """
 
 

@@ -215,6 +215,16 @@ def test_the_proof_notices_a_call_that_goes_unwatched(calls, said, project, tmp_
         rehearse("print('the script started')")
 
 
+@pytest.mark.slow
+def test_lesson_20_still_finishes_where_confinement_fails(project):
+    broken = "landlock_create_ruleset", kernel.FAIL_WITH | errno.ENOSYS
+    done = run(sys.executable, "-c", WITH_A_BROKEN_CALL, *broken, "run", "20")
+    assert done.returncode == 0, done.stdout + done.stderr
+    results = json.loads(Path("outputs/20_why_is_it_wrong/results.json").read_text())
+    found = [(each["confined"], len(each["findings"])) for each in results["rehearsals"]]
+    assert found == [(False, 4), (False, 0)]
+
+
 def test_other_systems_are_refused(project, monkeypatch):
     monkeypatch.setattr(sys, "platform", "darwin")
     with pytest.raises(tpu_check.ConfinementError, match=r"needs Linux.*--unconfined"):

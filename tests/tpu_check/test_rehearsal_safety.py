@@ -131,6 +131,8 @@ os.unlink("mine")
 os.symlink("circle", "circle")
 print(attempt(open, "circle", "w"), attempt(shutil.rmtree, "linked"))
 os.unlink("circle")""",
+    "folders keep their times": """
+print([os.stat(name).st_mtime_ns for name in ("data", "data/cats", ".hidden", f"{E}/deep")])""",
     "copies and archives": """
 Path(E, "a.txt").write_text("a")
 shutil.copy2(f"{E}/a.txt", f"{E}/b.txt")
@@ -153,6 +155,31 @@ def test_a_correct_script_prints_what_it_would_outside(name, rehearse, capfd, tm
     rehearsed = capfd.readouterr().out
     real = run(sys.executable, "train.py", env={"ELSEWHERE": tmp_path / "elsewhere"})
     assert (real.returncode, real.stdout) == (0, rehearsed)
+
+
+def test_git_still_knows_the_repository_and_excuses_no_mistake(rehearse):
+    for command in ("init", "add data", "-c user.name=a -c user.email=a@localhost commit -m a"):
+        assert run("git", *command.split()).returncode == 0
+    text = """import os, subprocess
+list(os.walk("."))
+subprocess.run("git rev-parse HEAD && git status", shell=True, check=True)
+int("a mistake")"""
+    for source in (text, text.replace('list(os.walk("."))', "")):
+        report = rehearse(source)
+        assert ([each.line for each in report.errors], report.notes) == ([4], [])
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ("subprocess.run(['cat', new], check=True)", "cannot see what the script wrote"),
+        ("Path.cwd().relative_to(new.parents[1])", "is a scratch copy"),
+    ],
+)
+def test_a_crash_that_the_scratch_copy_may_have_caused_is_no_error(line, said, rehearse):
+    text = f"{PRELUDE}(new := Path(os.environ['ELSEWHERE'], 'new.txt')).write_text('new')\n{line}"
+    [finding] = (report := rehearse(text)).findings
+    assert (finding.severity, said in finding.fix, report.ok) == ("warning", True, False)
 
 
 NUMPY_COUNTS = """

@@ -76,7 +76,7 @@ def main(folder: str, lifeline: int, to_warden: int | None = None) -> None:
     if news:
         news.catch_up()
     if failure:
-        crashes.record(failure, stage)
+        crashes.record(failure, stage, shadow)
     if report.finished and not (stage.fits or stage.updates_seen):
         stage.note(NOTHING_TRAINED)
     stage.save()

@@ -2,12 +2,14 @@
 
 import re
 import signal
+import subprocess
 import traceback
 from dataclasses import replace
 
 from tpu_check.errors import UsageError, VersionError
-from tpu_check.rehearsal.refusals import report_network
+from tpu_check.rehearsal.refusals import note_on, report_network
 from tpu_check.rehearsal.report import Finding, Place, Refusal, Rehearsal
+from tpu_check.rehearsal.shadow import Shadow
 from tpu_check.rehearsal.stage import Stage
 
 # A pattern in the exception's text, the kind of mistake behind it, and the fix.
@@ -49,19 +51,17 @@ MAY_BE_THE_CUT = (
     "is that the rehearsal cut training short."
 )
 RESULTS_OF_CUTS = (AssertionError, LookupError, FileNotFoundError, ValueError, SystemExit)
-NEVER_FROM_A_REFUSAL = (NameError, SyntaxError, ArithmeticError)
+NEVER_FROM_A_REFUSAL = (NameError, SyntaxError, ArithmeticError, KeyError)
+FROM_OUTSIDE = (OSError, subprocess.SubprocessError)
 REST = "The rest of the script was not examined."
-GET_PAST = (
-    "To get past it, write with Python's own file functions, or to a new file by a path that is "
-    "relative to the working folder."
-)
+GET_PAST = "To get past it, write to a new file, by a path that is relative to the working folder."
 # Modules that only examine. What is raised in them, or in a library below them, is our mistake.
 EXAMINERS = ("review", "feed", "not_finite", "stage", "report", "refusals")
 # These also run the script's model and data, so only what is raised in them is.
 RUNNERS = ("calls", "scan")
 
 
-def record(error: BaseException, stage: Stage) -> None:
+def record(error: BaseException, stage: Stage, shadow: Shadow) -> None:
     frames = reversed(list(traceback.walk_tb(error.__traceback__)))
     place = stage.place_of(frames) or Place(stage.report.script)
     if isinstance(error, SyntaxError) and error.filename in stage.own_code:
@@ -79,6 +79,7 @@ def record(error: BaseException, stage: Stage) -> None:
     elif refusal and refusal.place == place:
         if refusal.kind == "network":
             report_network(stage, place)
+        stage.report.notes = [note for note in stage.report.notes if note != note_on(refusal)]
         stage.give_up(
             f"{place}: the rehearsal stopped here, because it refused {refusal}. The script is not "
             f"at fault. {REST} {f'{GET_PAST} ' * (refusal.kind == 'write')}({shortened})"
@@ -88,16 +89,15 @@ def record(error: BaseException, stage: Stage) -> None:
             f"{place}: the rehearsal itself failed here. That is a fault in tpu_check, and not in "
             f"the script. {REST} ({shortened})"
         )
-    elif refusal:
-        fix = f"The rehearsal had refused {refusal} ({refusal.place}), so this may be no fault."
-        stage.find("crash", message, fix, "warning", place)
-        stage.give_up(f"{place}: the script stopped here, perhaps because of a refusal. {REST}")
+    elif doubt := _doubt(error, said, refusal, shadow):
+        stage.find("crash", message, f"{doubt}, so this may be no fault.", "warning", place)
+        stage.give_up(f"{place}: the script stopped here, perhaps because of the rehearsal. {REST}")
     elif has_trained and not stage.steps:
         fix = "With 0 steps the model has no weights, and saves nothing, so this may be no fault."
         stage.find("crash", message, fix, "warning", place)
     else:
-        doubt = MAY_BE_THE_CUT if has_trained and isinstance(error, RESULTS_OF_CUTS) else ""
-        stage.find("crash", message, MEND_IT + doubt, "error", place, about="stopped")
+        the_cut = MAY_BE_THE_CUT if has_trained and isinstance(error, RESULTS_OF_CUTS) else ""
+        stage.find("crash", message, MEND_IT + the_cut, "error", place, about="stopped")
 
 
 def _refusal_behind(error: BaseException, place: Place, stage: Stage) -> Refusal | None:
@@ -105,9 +105,22 @@ def _refusal_behind(error: BaseException, place: Place, stage: Stage) -> Refusal
     if isinstance(error, NEVER_FROM_A_REFUSAL):
         return None
     latest_first = list(stage.refusals.values())[::-1]
-    asked_for = [each for each in latest_first if not each.is_in_import]
-    suspects = latest_first if isinstance(error, OSError) else asked_for
+    asked_for = [each for each in latest_first if not each.is_incidental]
+    suspects = latest_first if isinstance(error, FROM_OUTSIDE) else asked_for
     return next((each for each in suspects if each.place == place), next(iter(asked_for), None))
+
+
+def _doubt(error: BaseException, said: str, refusal: Refusal | None, shadow: Shadow) -> str | None:
+    """What the rehearsal did that may have caused the error."""
+    if refusal:
+        return f"The rehearsal had refused {refusal} ({refusal.place})"
+    if isinstance(error, ValueError) and "subpath" in said and shadow.root in said:
+        return "In a rehearsal the working folder is a scratch copy, which has another path"
+    paths = re.findall(r"(?<![\w.])/[^\s'\",:]+", said) if isinstance(error, FROM_OUTSIDE) else []
+    for path in paths:
+        if not path.startswith(shadow.root) and shadow.has_own(path):
+            return f"Commands and compiled code cannot see what the script wrote to {path}"
+    return None
 
 
 def _is_ours(error: BaseException, stage: Stage) -> bool:

@@ -28,20 +28,25 @@ def record(stage: Stage, kind: str, path: str, frame: FrameType | None) -> Refus
     # As it is imported, a library tries things that it can do without. urllib3 tries IPv6.
     modules = (each.f_code for each, _ in frames if each.f_code.co_name == "<module>")
     is_in_import = any(code.co_filename not in stage.own_code for code in list(modules)[:1])
-    refusal = Refusal(kind, path, place, is_in_import)
-    stage.refusals.setdefault((kind, place, is_in_import), refusal)
+    is_incidental = is_in_import or path.endswith("/index.lock")  # Even `git status` tries that.
+    refusal = Refusal(kind, path, place, is_incidental)
+    stage.refusals.setdefault((kind, place, is_incidental), refusal)
     return refusal
 
 
 def announce(stage: Stage, refusal: Refusal) -> None:
     """Once for each line."""
-    if refusal.is_in_import or not any(each is refusal for each in list(stage.refusals.values())):
+    if refusal.is_incidental or not any(each is refusal for each in list(stage.refusals.values())):
         return
     stage.say(f"{refusal.place}: {refusal} was refused.")
     if refusal.kind == "network":
         report_network(stage, refusal.place)
     else:
-        stage.note(f"{refusal.place}: {refusal} was refused, which is no fault of the script's.")
+        stage.note(note_on(refusal))
+
+
+def note_on(refusal: Refusal) -> str:
+    return f"{refusal.place}: {refusal} was refused, which is no fault of the script's."
 
 
 def report_network(stage: Stage, place: Place) -> None:
@@ -85,7 +90,7 @@ class News:
                 )
                 refusal = record(self._stage, kind, os.fsdecode(path), self._frame_of(thread))
                 announce(self._stage, refusal)
-                noted = {"noted": call_id, "counts": not refusal.is_in_import}
+                noted = {"noted": call_id, "counts": not refusal.is_incidental}
                 self._channel.send(json.dumps(noted).encode())
 
     def _frame_of(self, native_id: int) -> FrameType | None:

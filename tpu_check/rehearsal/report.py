@@ -40,7 +40,7 @@ class Refusal:
     kind: str  # "write" or "network".
     path: str
     place: Place
-    is_in_import: bool
+    is_incidental: bool  # A library or git tried it, and can do without.
 
     def __str__(self) -> str:
         return "a use of the network" if self.kind == "network" else f"a write to {self.path}"
@@ -110,7 +110,7 @@ class Rehearsal:
 
     def _opening(self) -> str:
         rounding = " Products were rounded as a TPU rounds them." * (self.backend == "jax")
-        how = f"Training was cut to {self.steps} step(s) and the last batch.{rounding}"
+        how = f"Any training was cut to {self.steps} step(s) and the last batch.{rounding}"
         if not self.steps:
             how = "No step was run, and no weights were allocated."
         end = "The script ran to its end." if self.finished else "The script stopped early."

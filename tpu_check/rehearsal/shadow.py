@@ -60,6 +60,12 @@ class Shadow:
         name = os.path.abspath(os.fsdecode(path))
         return not is_under(name, self.root) and any(is_under(name, each) for each in self._exempt)
 
+    def has_own(self, path: str) -> bool:
+        """Whether the script has written this file, which is then not where its real name says."""
+        place = self.for_reading(path)
+        with self._working():
+            return place is not path and os.path.isfile(place) and not _stood_for(place)
+
     def would_take(self, path: Any) -> bool:
         """Whether a write to this very path would leave the real files alone."""
         with self._working():
@@ -209,8 +215,9 @@ class Shadow:
         if not ((real := _stood_for(place)) and os.path.isdir(real)):
             return
         entries = list(os.scandir(real))
-        os.unlink(place)
-        os.mkdir(place)
+        with _keeping_times(os.path.dirname(place)):
+            os.unlink(place)
+            os.mkdir(place)
         folder = os.open(place, os.O_RDONLY)
         try:
             for entry in entries:
@@ -218,6 +225,10 @@ class Shadow:
                 os.symlink(link or PLACEHOLDER + entry.path, entry.name, dir_fd=folder)
         finally:
             os.close(folder)
+        if _stood_for(head := f"{place}/HEAD") and os.path.isfile(head):
+            self._copy(head, keep=True)  # git disowns a repository where this is a link.
+        times = os.stat(real)
+        os.utime(place, ns=(times.st_atime_ns, times.st_mtime_ns))
 
     def _copy(self, place: str, keep: bool) -> None:
         draft = os.path.join(self._scratch, f"copy-{os.getpid()}")  # The script may have forked.
@@ -226,7 +237,16 @@ class Shadow:
         else:
             Path(draft).write_bytes(b"")
             shutil.copymode(place, draft)
-        os.replace(draft, place)
+        with _keeping_times(os.path.dirname(place)):
+            os.replace(draft, place)
+
+
+@contextlib.contextmanager
+def _keeping_times(folder: str) -> Iterator[None]:
+    """A script may look for the latest of its runs' folders."""
+    times = os.stat(folder)
+    yield
+    os.utime(folder, ns=(times.st_atime_ns, times.st_mtime_ns))
 
 
 def _stood_for(place: Any) -> str | None:

@@ -5,6 +5,7 @@ import contextlib
 import inspect
 import json
 import linecache
+import os
 import sys
 import threading
 import traceback
@@ -31,7 +32,7 @@ class Stage:
         self.refusals: dict[tuple[str, Place, bool], Refusal] = {}  # The first on each line.
         self._lock = threading.RLock()  # Refusals are reported from a thread of their own.
         self._findings: dict[tuple[Any, ...], Finding] = {}
-        self._file, self._shadow_root = file, shadow_root
+        self._file, self._shadow_root, self._process = file, shadow_root, os.getpid()
 
     def count_step(self) -> None:
         self.steps_run += 1
@@ -101,6 +102,8 @@ class Stage:
 
     def save(self) -> None:
         """After every change, so that a process that is killed still leaves its findings."""
+        if os.getpid() != self._process:  # A fork of the script has no report to write.
+            return
         with self._lock:
             self.report.findings = list(self._findings.values())
             self.report.fits = [
