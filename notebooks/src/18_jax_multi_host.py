@@ -418,7 +418,7 @@ gcloud compute tpus tpu-vm scp --recurse train_on_slice.py shards-1 my-slice: $W
 gcloud compute tpus tpu-vm ssh my-slice $WHERE --worker=all --command='
     pip install uv && python3 -m uv venv --python 3.12 env &&
     python3 -m uv pip install --python env/bin/python \
-        "jax[tpu]==0.10.2" keras==3.16.0 orbax-checkpoint==0.12.13 gcsfs'
+        "jax[tpu]==0.10.2" keras==3.16.0 "numpy<2.6" orbax-checkpoint==0.12.13 gcsfs'
 
 gcloud compute tpus tpu-vm ssh my-slice $WHERE --worker=all \
     --command='env/bin/python train_on_slice.py --data shards-1 --checkpoints gs://YOUR_BUCKET/run-1'

@@ -12,7 +12,7 @@ from conftest import ROOT, cli, run
 from lesson_parts import results_of, without_cells
 
 import nbhelpers
-from nbhelpers.runtime.diagnosis import KERAS_HUB_PINS
+from nbhelpers.runtime.versions import KERAS_HUB_PINS
 from nbhelpers.tools.lessons import find_notebook, read_notebook
 from tpu_check.compiling.compiler import REQUIREMENTS
 
