@@ -1,5 +1,6 @@
 """The operating system confines a rehearsal, which never blames the script for what it refused."""
 
+import contextlib
 import errno
 import json
 import os
@@ -90,6 +91,12 @@ def test_shared_memory_keeps_its_files_and_gets_no_new_ones(project):
         text = f"import os\nopen('{data.name}-new', 'w')\nos.system('echo new > {data.name}')"
         assert rehearse(text).finished
         assert (data.read(), os.path.exists(f"{data.name}-new")) == (b"", False)
+
+
+@pytest.mark.parametrize("unconfined", [False, True])
+def test_a_working_folder_in_shared_memory_is_copied_like_any_other(unconfined, project):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder, contextlib.chdir(folder):
+        assert rehearse("open('train.py', 'w').write('gone')", unconfined=unconfined).finished
 
 
 def test_a_scripts_own_processes_still_work_together(project):

@@ -99,7 +99,8 @@ class Shadow:
             folder = os.path.realpath(os.fsdecode(path))
             if is_under(folder, self.root) and os.path.isdir(folder):
                 for entry in list(os.scandir(folder)):
-                    self._open_up(entry.path)
+                    with contextlib.suppress(PermissionError):  # The walk may not want this one.
+                        self._open_up(entry.path)
         return path
 
     def for_writing(self, path: Any, keep: bool = True, follow: bool = True) -> Any:
@@ -118,7 +119,8 @@ class Shadow:
             return path
         given, is_bucket = self.real_name(outside), "://" in os.fsdecode(path)
         with self._working():
-            if self.is_exempt(name := self._open_way_to(given, follow)):
+            name = self._open_way_to(given, follow)
+            if name != given and self.is_exempt(name):  # A link leads there.
                 return name
             nearest = next(each for each in (Path(name), *Path(name).parents) if each.exists())
             if not is_bucket and not os.access(nearest, os.W_OK):
