@@ -78,8 +78,9 @@ def private_names_in(file):
 def test_no_other_module_uses_a_private_name():
     files = set((ROOT / "tpu_check").rglob("*.py")) - {WORKER}
     found = {(file.name, name) for file in files for name in private_names_in(file)}
-    # The last two are endings of names in HLO.
-    allowed = {"_internals.py", "_exit", "tpu_check._internals", "_batch_dims", "_contracting_dims"}
+    documented_by_python = {"_exit", "_current_frames"}
+    endings_in_hlo = {"_batch_dims", "_contracting_dims"}
+    allowed = {"_internals.py", "tpu_check._internals", *documented_by_python, *endings_in_hlo}
     assert {(file, name) for file, name in found if not allowed & {file, name}} == set()
 
 

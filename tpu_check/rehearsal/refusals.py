@@ -1,6 +1,7 @@
 """Notes what the script was refused, with the line that asked for it."""
 
 import contextlib
+import inspect
 import json
 import os
 import select
@@ -55,7 +56,7 @@ def report_network(stage: Stage, place: Place) -> None:
 
 def refuse(stage: Stage, kind: str, path: str = "") -> NoReturn:
     """For what Python is about to do itself."""
-    announce(stage, refusal := record(stage, kind, path, sys._getframe()))
+    announce(stage, refusal := record(stage, kind, path, inspect.currentframe()))
     raise PermissionError(f"The rehearsal refused {refusal}.")
 
 
