@@ -85,7 +85,7 @@ def test_the_script_reads_back_what_it_wrote_and_no_real_file_changes(rehearse):
 
 
 PRELUDE = """
-import dbm, filecmp, glob, os, shelve, shutil, subprocess, tarfile, tempfile
+import dbm, filecmp, glob, os, shelve, shutil, sqlite3, subprocess, tarfile, tempfile
 from pathlib import Path
 
 def attempt(function, *arguments):
@@ -101,6 +101,22 @@ with shelve.open(f"{E}/shelf") as shelf:
     shelf["a"] = shelf.get("a", 0) + 1
 with shelve.open(f"{E}/shelf", "r") as shelf:
     print(dict(shelf))""",
+    "SQLite by URI": """
+for uri in (f"file:{E}/a%20b.db", Path(E, "a b.db").absolute().as_uri() + "?mode=rw"):
+    with sqlite3.connect(uri, uri=True) as database:
+        database.execute("create table if not exists t (a)").execute("insert into t values (1)")
+print(sqlite3.connect(f"file:{E}/a%20b.db?mode=ro", uri=True).execute("select * from t").fetchall())
+for uri in ("file::memory:", "file:kept?mode=memory"):
+    sqlite3.connect(uri, uri=True).execute("create table t (a)")
+print(sorted(os.listdir(E)), sorted(os.listdir()))""",
+    "a large file is no link": """
+for entry in sorted(os.scandir(), key=lambda entry: entry.name):
+    kinds = entry.is_file(follow_symlinks=False), entry.is_dir(follow_symlinks=False)
+    print(entry.path, entry.is_symlink(), kinds, entry.stat(follow_symlinks=False).st_mode >> 12)
+for keeps_links in (False, True):
+    copy = tempfile.mkdtemp() + "/copy"
+    shutil.copytree(".", copy, symlinks=keeps_links, ignore=shutil.ignore_patterns("linked"))
+    print(os.path.getsize(f"{copy}/large.bin"), os.path.islink(f"{copy}/large.bin"))""",
     "facts of a new folder": """
 os.makedirs(new := f"{E}/new/inner", exist_ok=True)
 print(shutil.disk_usage(new).total, os.access(new, os.W_OK), Path(new).is_dir())

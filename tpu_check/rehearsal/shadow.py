@@ -66,6 +66,10 @@ class Shadow:
         with self._working():
             return place is not path and os.path.isfile(place) and not _stood_for(place)
 
+    def is_placeholder(self, place: Any) -> bool:
+        with self._working():
+            return bool(_stood_for(place))
+
     def would_take(self, path: Any) -> bool:
         """Whether a write to this very path would leave the real files alone."""
         with self._working():

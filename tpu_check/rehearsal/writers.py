@@ -7,15 +7,17 @@ import sys
 from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
+from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 from tpu_check.rehearsal.imports import Importer
+from tpu_check.rehearsal.listing import Listing
 from tpu_check.rehearsal.shadow import Shadow
 
 WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 # For each module, its functions with their leading arguments. After the colon is what is done with
 # that path: it is read, listed, written, removed, discarded with all that it holds, entered,
 # opened in the mode that follows, or written in. To peek and to own are to read and to write
-# without following a link.
+# without following a link. SQLite's path may be a URI, which holds the mode.
 FUNCTIONS = {
     "builtins": ["open file:open"],
     "os": [
@@ -30,7 +32,7 @@ FUNCTIONS = {
     ],
     "shutil": ["rmtree path:remove"],
     "dbm": ["open file:in"],
-    "sqlite3": ["connect database:write"],
+    "sqlite3": ["connect database:sqlite"],
     "h5py": ["File.__init__ self name:open"],
     "safetensors.numpy": ["save_file tensor_dict filename:write", "load_file filename:read"],
     "jax": ["profiler.start_trace log_dir:in", "profiler.trace log_dir:in"],
@@ -70,6 +72,7 @@ FUNCTIONS = {
     ],
 }
 WITHOUT_FOLLOWING = {"read": "peek", "write": "own"}
+PLAIN_SCANDIR = os.scandir
 
 
 def redirect(shadow: Shadow, importer: Importer, refuse: Callable[[str], object]) -> None:
@@ -128,7 +131,11 @@ class _Redirected:
                 given[position] = self._placed(given[position], use, mode)
             elif use and name in kwargs:
                 kwargs[name] = self._placed(kwargs[name], use, mode)
-        return self._function(*given, **kwargs)
+        result = self._function(*given, **kwargs)
+        # By descriptor is how rmtree lists, and it must not follow a placeholder.
+        if self._function is PLAIN_SCANDIR and int not in map(type, (*args, *kwargs.values())):
+            return Listing(result, self._shadow)
+        return result
 
     def _placed(self, path: Any, use: str, mode: Any) -> Any:
         shadow = self._shadow
@@ -149,7 +156,9 @@ class _Redirected:
                 placed = shadow.for_reading(path) if os.path.isabs(path) else path
             case "list":
                 placed = shadow.for_listing(path)
-            case "write":
+            case "sqlite" if isinstance(path, str) and path.startswith("file:"):
+                placed = self._placed_uri(path)
+            case "write" | "sqlite":
                 placed = shadow.for_writing(path)
             case "own":
                 placed = shadow.for_writing(path, follow=False)
@@ -163,6 +172,14 @@ class _Redirected:
                 placed = shadow.for_writing_in(path)
         is_moved_bytes = isinstance(path, bytes) and placed is not path
         return os.fsencode(placed) if is_moved_bytes else placed
+
+    def _placed_uri(self, uri: str) -> str:
+        parts = urlsplit(uri)
+        mode = parse_qs(parts.query).get("mode")
+        if mode == ["memory"]:
+            return uri
+        file = self._placed(unquote(parts.path), "read" if mode == ["ro"] else "write", None)
+        return f"file:{quote(file)}?{parts.query}"
 
 
 def _refuse_other_writes(
