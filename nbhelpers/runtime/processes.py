@@ -115,10 +115,10 @@ def start_processes(
     home = str(Path(__file__).resolve().parents[2])
     if Path(home).name not in ("site-packages", "dist-packages"):
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, [home, os.getenv("PYTHONPATH")]))
-    addresses = _free_addresses(workers)
+    addresses = _free_addresses(workers) if workers > 1 else []
     processes = Processes([folder / f"process-{index}.out" for index in range(workers)])
     for index, log in enumerate(processes.logs):
-        if workers > 1:
+        if addresses:
             variables |= _cluster_variables(addresses, index)
         with log.open("w") as output, log.with_suffix(".err").open("w") as errors:
             command = [sys.executable, "-u", "-c", _LAUNCHER, str(script), *options]

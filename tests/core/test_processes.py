@@ -6,6 +6,7 @@ import pytest
 from conftest import run
 
 import nbhelpers
+import tpu_check
 
 
 def second_worker_fails():
@@ -56,3 +57,11 @@ def test_a_script_gets_its_arguments_as_text_and_its_devices(tmp_path):
     job = nbhelpers.start_processes(script, tmp_path, 1, {"data": "a b; $c"}, "jax", cpu_devices=3)
     job.wait()
     assert job.output() == "['--data=a b; $c'] 3\n"
+
+
+def test_one_process_needs_no_network_and_so_can_be_rehearsed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    script = tmp_path / "train.py"
+    script.write_text("import nbhelpers\nnbhelpers.start_processes('print(1)', '.').wait()")
+    report = tpu_check.rehearse(script, quiet=True)
+    assert report.finished and not report.findings, report
