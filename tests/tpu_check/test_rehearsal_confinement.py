@@ -124,7 +124,7 @@ REFUSED = {
     "rm": "subprocess.run('rm shards/*.txt', shell=True, check=True)",
     "Python's FileIO": "io.FileIO(os.environ['LOG'], 'w')",
     "SQLite": "_sqlite3.connect(os.environ['LOG'] + '.db').execute('create table t (a)')",
-    "C that holds Python's lock": "assert ctypes.PyDLL(None).unlink(b'shards/0.txt') == 0",
+    "C": "assert ctypes.CDLL(None).unlink(b'shards/0.txt') == 0",
 }
 
 
@@ -144,6 +144,17 @@ def test_a_refused_write_is_not_the_scripts_fault(way, large_files):
     [reason] = report.unchecked
     assert reason.startswith("train.py, line 2: the rehearsal stopped here")
     assert "not at fault" in reason and os.getcwd() in reason and "rehearsal-" not in reason
+
+
+def test_a_refusal_that_is_heard_too_late_for_its_line_still_excuses_a_crash(large_files):
+    """This call holds Python's lock, and the script keeps it until it has left the line."""
+    text = """import ctypes, sys, time
+sys.setswitchinterval(100)
+time.sleep(0.1)
+assert ctypes.PyDLL(None).unlink(b'shards/0.txt') == 0"""
+    report = rehearse(text, quiet=True)
+    assert (report.errors, report.ok, len(report.unchecked)) == ([], False, 1)
+    assert "shards/0.txt" in str(report)
 
 
 @pytest.mark.parametrize(

@@ -3,11 +3,13 @@
 import contextlib
 import inspect
 import json
+import math
 import os
 import select
 import socket
 import sys
 import threading
+import time
 import traceback
 from types import FrameType
 from typing import NoReturn
@@ -23,13 +25,19 @@ GO_ONLINE = (
 LOOK_UPS = ("socket.getaddrinfo", "socket.gethostbyname", "socket.gethostbyaddr")
 
 
-def record(stage: Stage, kind: str, path: str, frame: FrameType | None) -> Refusal:
+def record(
+    stage: Stage, kind: str, path: str, frame: FrameType | None, deadline: float = math.inf
+) -> Refusal:
+    """After `deadline` the refused call has returned, and the script may have moved on."""
     frames = list(traceback.walk_stack(frame)) if frame else []
-    place = stage.place_of(frames) or Place(stage.report.script)
+    in_script = stage.place_of(frames)
+    place = in_script or Place(stage.report.script)
     # As it is imported, a library tries things that it can do without. urllib3 tries IPv6.
     modules = (each.f_code for each, _ in frames if each.f_code.co_name == "<module>")
     is_in_import = any(code.co_filename not in stage.own_code for code in list(modules)[:1])
-    is_incidental = is_in_import or path.endswith("/index.lock")  # Even `git status` tries that.
+    has_left_script = not in_script and time.monotonic() > deadline
+    is_gits_lock = path.endswith("/index.lock")  # Even `git status` tries that.
+    is_incidental = (is_in_import and not has_left_script) or is_gits_lock
     refusal = Refusal(kind, path, place, is_incidental)
     stage.refusals.setdefault((kind, place, is_incidental), refusal)
     return refusal
@@ -86,10 +94,11 @@ class News:
     def catch_up(self) -> None:
         with self._lock, contextlib.suppress(BlockingIOError):
             while True:
-                call_id, thread, kind, path = json.loads(
+                call_id, thread, kind, path, deadline = json.loads(
                     self._channel.recv(2**16, socket.MSG_DONTWAIT)
                 )
-                refusal = record(self._stage, kind, os.fsdecode(path), self._frame_of(thread))
+                frame = self._frame_of(thread)
+                refusal = record(self._stage, kind, os.fsdecode(path), frame, deadline)
                 announce(self._stage, refusal)
                 noted = {"noted": call_id, "counts": not refusal.is_incidental}
                 self._channel.send(json.dumps(noted).encode())

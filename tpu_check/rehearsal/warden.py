@@ -150,9 +150,10 @@ class Warden:
                 listener.answer(call.id, error)
                 continue
             # The call is kept waiting, so that the script is still on the line that made it.
-            self._waiting[call.id] = time.monotonic() + SECONDS_TO_NOTE_A_REFUSAL, error
+            deadline = time.monotonic() + SECONDS_TO_NOTE_A_REFUSAL
+            self._waiting[call.id] = deadline, error
             try:
-                news = json.dumps([call.id, call.thread, kind, path]).encode()
+                news = json.dumps([call.id, call.thread, kind, path, deadline]).encode()
                 self._channel.send(news, socket.MSG_DONTWAIT)
             except OSError:
                 self._release(call.id)
