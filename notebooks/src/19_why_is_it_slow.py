@@ -374,9 +374,10 @@ draw(both, "Starved above, healthy below")
 
 # %% [markdown]
 """
-In a **healthy** trace the device waits for its first batch, and then its row is nearly solid. The host
-is still reading, but it stays ahead. We can put a number on the gaps: the time in which the device
-did nothing, between its first op and its last, divided by the number of steps.
+In a **healthy** trace the device waits for its first batch, and then its steps follow each other closely.
+The host reads all the while, and a short gap remains wherever the device has emptied the queue. We can
+put a number on the gaps: the time in which the device did nothing, between its first op and its last,
+divided by the number of steps.
 """
 
 
