@@ -1,6 +1,7 @@
 """An export holds what its notebook needs and no more, and runs in an empty folder."""
 
 import json
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -194,7 +195,7 @@ def test_the_readers_modules_arrive(options, tmp_path):
     assert export(f"empty first/mine.ipynb {options}") == 0  # An export of it keeps them.
     assert PRIVATE not in Path("empty/mine.ipynb").read_text()
     variables = {"TMPDIR": tmp_path, "IPYTHONDIR": tmp_path / "ipython"}
-    variables["PATH"] = Path(sys.executable).parent
+    variables["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.defpath])
     done = run(sys.executable, "-m", "papermill", "mine.ipynb", "-", cwd="empty", env=variables)
     assert done.returncode == 0, done.stderr
     assert Path("empty/job.txt").read_text() == "ran"
