@@ -4,6 +4,7 @@ import contextlib
 import sys
 import time
 from argparse import Namespace
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -12,11 +13,15 @@ import numpy as np
 import nbhelpers
 from nbhelpers.backends.devices import choose_device
 from nbhelpers.data.datasets import load_tfds
+from nbhelpers.tools.lessons import tagged
+from scripts.cells import execute, run_cells, twin_of
+
+RATE = 1e-3
 
 
 class Recipe(NamedTuple):
     backend: str
-    tuned: bool = False  # nbhelpers.train and FusedAdam, instead of fit and Adam.
+    tuned: bool = False  # The course's loop, instead of fit.
     steps_per_execution: int = 50
     reads_tfds: bool = False  # Instead of nbhelpers.training_batches.
     jit_compile: bool | str = "auto"
@@ -26,8 +31,7 @@ RECIPES = {
     "textbook": Recipe("tensorflow", steps_per_execution=1, reads_tfds=True),
     "fit": Recipe("tensorflow"),
     "fit_xla": Recipe("tensorflow", jit_compile=True),  # Keras allows it on one device only.
-    "tuned": Recipe("tensorflow", tuned=True),
-    "tuned_xla": Recipe("tensorflow", tuned=True, jit_compile=True),
+    "lesson_5": Recipe("tensorflow", tuned=True),
     "jax": Recipe("jax"),
     "jax_single": Recipe("jax", steps_per_execution=1),
     "tuned_jax": Recipe("jax", tuned=True),
@@ -44,9 +48,9 @@ def compete(name: str, replicas: int, options: Namespace, referee: Connection) -
 
     from nbhelpers.training.plan import largest_divisor
 
-    scope: Any = contextlib.nullcontext()  # On one CPU nobody would use a strategy.
+    scope: Any = contextlib.nullcontext()  # On one CPU nobody would give fit a strategy.
+    strategy = nbhelpers.connect(device, options.tpu_name, replicas)
     if (device, replicas) != ("cpu", 1):
-        strategy = nbhelpers.connect(device, options.tpu_name, replicas)
         scope, replicas = strategy.scope(), strategy.num_replicas_in_sync
     mnist = nbhelpers.load_data("mnist", "full")
     steps_per_epoch = options.steps_per_epoch or mnist.train_examples // options.batch_size
@@ -62,48 +66,88 @@ def compete(name: str, replicas: int, options: Namespace, referee: Connection) -
     def end_epoch(*_: Any) -> None:
         referee.send((time.perf_counter() - began) / steps_per_epoch)
 
-    def between_epochs(progress: Any) -> None:
+    epochs_left = options.epochs
+
+    def between_epochs(_: Any) -> dict[str, float]:
+        nonlocal epochs_left
         end_epoch()
-        if progress.step < steps:
+        if epochs_left := epochs_left - 1:
+            begin_epoch()
+        return {}
+
+    def begin_training(net: Any) -> None:
+        facts = {"device": device, "replicas": replicas, "flops_a_step": _flops(net, options)}
+        referee.send(facts)
+        if recipe.tuned:
             begin_epoch()
 
-    keras.utils.set_random_seed(options.seed)
-    with scope:
-        net = _build_model(options.model)
-        # At a constant rate, the order of the last few batches moves accuracy by half a point.
-        rate = keras.optimizers.schedules.CosineDecay(1e-3, steps)
-        net.compile(
-            (nbhelpers.FusedAdam if recipe.tuned else keras.optimizers.Adam)(rate),
-            keras.losses.SparseCategoricalCrossentropy(from_logits=True),
-            metrics=["accuracy"],
-            steps_per_execution=fused_steps,
-            jit_compile=recipe.jit_compile,
-        )
-    if recipe.reads_tfds:
-        batches = _textbook_pipeline(options)
+    if name == "lesson_5":
+        numbers = {"steps_per_epoch": steps_per_epoch, "steps_per_execution": fused_steps}
+        given = numbers | {"hardware": device}
+        net, optimizer = _lesson_5(options, strategy, given, begin_training, between_epochs)
     else:
-        x, y = mnist.x_train, mnist.y_train
-        batches = nbhelpers.training_batches(x, y, options.batch_size, options.seed)
+        keras.utils.set_random_seed(options.seed)
+        with scope:
+            net = _build_model(options.model)
+            # At a constant rate, the order of the last few batches moves accuracy by half a point.
+            optimizer = keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(RATE, steps))
+            net.compile(
+                optimizer,
+                keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+                metrics=["accuracy"],
+                steps_per_execution=fused_steps,
+                jit_compile=recipe.jit_compile,
+            )
+        if recipe.reads_tfds:
+            batches = _textbook_pipeline(options)
+        else:
+            x, y = mnist.x_train, mnist.y_train
+            batches = nbhelpers.training_batches(x, y, options.batch_size, options.seed)
 
-    referee.send({"device": device, "replicas": replicas, "flops_a_step": _flops(net, options)})
-    if recipe.tuned:
-        begin_epoch()
-        reports: dict[str, Any] = {"report_every": steps_per_epoch, "on_report": between_epochs}
-        nbhelpers.train(net, batches, steps, steps_per_execution=fused_steps, **reports)
-    else:
-        # Keras has read the epoch's metrics, and so waited for the device, before it calls back.
-        timing = keras.callbacks.LambdaCallback(on_epoch_begin=begin_epoch, on_epoch_end=end_epoch)
-        length = {"epochs": options.epochs, "steps_per_epoch": steps_per_epoch}
-        net.fit(batches, callbacks=[timing], shuffle=False, verbose=0, **length)
+        begin_training(net)
+        if recipe.tuned:
+            reports: dict[str, Any] = {"report_every": steps_per_epoch, "on_report": between_epochs}
+            nbhelpers.train(net, batches, steps, steps_per_execution=fused_steps, **reports)
+        else:
+            # Keras reads the epoch's metrics, and so waits for the device, before it calls back.
+            timing = keras.callbacks.LambdaCallback(begin_epoch, end_epoch)
+            length = {"epochs": options.epochs, "steps_per_epoch": steps_per_epoch}
+            net.fit(batches, callbacks=[timing], shuffle=False, verbose=0, **length)
     referee.recv()
-    test = nbhelpers.score(nbhelpers.predict(net, mnist.x_test), mnist.y_test)
+    test = nbhelpers.score(nbhelpers.predict(net, mnist.x_test, scale_pixels=True), mnist.y_test)
     referee.send(
         {
             "accuracy": test.accuracy,
-            "steps": int(net.optimizer.iterations.numpy()),
+            "steps": int(optimizer.iterations.numpy()),
             "peak_flops": _peak_flops(device, replicas) if recipe.tuned else None,
         }
     )
+
+
+def _lesson_5(
+    options: Namespace,
+    strategy: Any,
+    given: dict[str, Any],
+    begin_training: Callable[[Any], None],
+    between_epochs: Callable[[Any], dict[str, float]],
+) -> tuple[Any, Any]:
+    """Run the lesson's own cells. Where it would validate, the referee gives the others a turn."""
+
+    def make_scorer(net: Any, _loss: Any) -> Callable[[Any], dict[str, float]]:
+        begin_training(net)
+        return between_epochs
+
+    settings = Namespace(connect=lambda: strategy, device=given.pop("hardware"))
+    vars(settings).update(preset="full", folder=None)
+    names = run_cells(
+        5, "parameters", "connect", "loop", "fusing", "data", "model", settings=settings
+    )
+    names |= given | {"learning_rate": RATE, "make_scorer": make_scorer}
+    names |= {name: getattr(options, name) for name in ("epochs", "batch_size", "seed")}
+    names["new_model"] = lambda: _build_model(options.model)
+    [training] = tagged(twin_of(5), "training")
+    execute(training.source, names)
+    return names["net"], names["optimizer"]
 
 
 def _build_model(name: str) -> Any:

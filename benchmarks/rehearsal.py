@@ -12,7 +12,8 @@ from pathlib import Path
 
 from nbhelpers.data.datasets import SAMPLES
 from nbhelpers.runtime.environment import OFFLINE
-from nbhelpers.tools.lessons import all_lessons, read_notebook, tagged
+from nbhelpers.tools.lessons import all_lessons
+from scripts.cells import programs_of
 
 ROOT = Path(__file__).resolve().parents[1]
 # Work that does not train, which is timed against plain Python.
@@ -29,12 +30,10 @@ CHORES = {
 def programs() -> dict[str, str]:
     scripts = sorted((ROOT / "tests" / "tpu_check" / "scripts").glob("*.py"))
     found = {script.stem: script.read_text() for script in scripts}
-    for lesson in all_lessons():
-        for cell in tagged(read_notebook(lesson), "recipe"):
-            fenced = re.findall(r"(?s)```python\n(.*?)```", cell.source)
-            for text in fenced or [cell.source]:
-                backend = "jax" if '"jax"' in text else "tensorflow"
-                found[f"recipe {lesson.stem[:2]}, {backend}"] = text
+    for number in range(len(all_lessons())):
+        for text in programs_of(number) if number != 6 else []:  # Lesson 6's trains nothing.
+            backend = "jax" if '"jax"' in text else "tensorflow"
+            found[f"recipe {number:02}, {backend}"] = text
     return found
 
 

@@ -1,4 +1,4 @@
-"""Race the tuned training path against `fit`, on both backends, on full MNIST.
+"""Race lesson 5's cells, and the loop on JAX, against `fit` on full MNIST.
 
 Every recipe trains the same model with Adam, on the same data, batch and steps. On a CPU they
 take turns, an epoch each, so that a slow moment of the machine falls on all alike. An accelerator
@@ -132,7 +132,7 @@ def main() -> None:
         recipes = [name for name, recipe in RECIPES.items() if recipe.backend in backends]
         unsuited = {"textbook"} if each.model == "light" else set()
         if accelerated or replicas > 1:
-            unsuited |= {"fit_xla", "tuned_xla"}
+            unsuited |= {"fit_xla"}
         recipes = [name for name in recipes if name not in unsuited]
         heats = [[recipe] for recipe in recipes] if accelerated else [recipes]
         try:

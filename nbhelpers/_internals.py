@@ -47,12 +47,6 @@ def callbacks_of_running_fit() -> list[Any] | None:
     return next((each.callbacks for each in callers if isinstance(each, list_type)), None)
 
 
-def keep_tfds_offline(tfds: Any) -> None:
-    """Otherwise TFDS asks Google's storage about every data set, even one that is on disk."""
-    _private(tfds, "core.utils.gcs_utils._is_gcs_disabled", "tensorflow_datasets")
-    tfds.core.utils.gcs_utils._is_gcs_disabled = True
-
-
 def avoid_fused_attention(keras_hub: Any) -> None:
     """KerasHub's models ignore Keras's switch. Each module has its own copy of this question."""
     _private(keras_hub, "src.utils.keras_utils.fused_attention_op_available", "keras_hub")

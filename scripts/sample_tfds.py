@@ -16,7 +16,6 @@ from nbhelpers.data.datasets import SAMPLE_SIZES
 def write_tfds(name: str, folder: Path) -> None:
     import tensorflow_datasets as tfds
 
-    tfds.core.utils.gcs_utils._is_gcs_disabled = True
     sample, builder = nbhelpers.load_data(name), tfds.builder(name, data_dir=folder)
     input_key, label_key = builder.info.supervised_keys
 

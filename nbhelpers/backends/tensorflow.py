@@ -58,17 +58,19 @@ def local_cpu(index: int) -> str:
 @functools.cache
 def cpu_strategy(replicas: int) -> Any:
     _split_cpu(replicas)
-    return tf.distribute.MirroredStrategy(
-        [local_cpu(index) for index in range(replicas)],
-        # With the default, steps_per_execution > 1 fails on CPUs: "You must feed a value".
-        cross_device_ops=tf.distribute.ReductionToOneDevice(),
-    )
+    return _mirrored([local_cpu(index) for index in range(replicas)])
+
+
+def _mirrored(devices: list[str] | None) -> Any:
+    # The default sums with collective ops, on CPUs and GPUs alike. With those, Keras's loop of
+    # many steps fails: "You must feed a value".
+    return tf.distribute.MirroredStrategy(devices, tf.distribute.ReductionToOneDevice())
 
 
 @functools.cache  # Initialising a TPU a second time would wipe its variables.
 def _accelerator_strategy(kind: str, tpu_name: str) -> Any:
     if kind == "gpu":
-        return tf.distribute.MirroredStrategy()
+        return _mirrored(None)
     try:
         resolver = tf.distribute.cluster_resolver.TPUClusterResolver(tpu=tpu_name)
         tf.config.experimental_connect_to_cluster(resolver)

@@ -12,7 +12,6 @@ import numpy as np
 
 from nbhelpers._checks import one_of, require
 from nbhelpers._errors import DataError, ParameterError, suggestion
-from nbhelpers._internals import keep_tfds_offline
 from nbhelpers.runtime.network import check_reachable
 
 SAMPLES = Path(__file__).parents[1] / "samples"
@@ -97,8 +96,6 @@ def load_tfds(name: str, split: str | None = None) -> tuple[Any, Any]:
 
     if not hasattr(tfds, "core"):
         raise DataError("TensorFlow Datasets failed to import. `nbhelpers doctor` gives the fix.")
-    keep_tfds_offline(tfds)
-    tfds.disable_progress_bar()
     known = tfds.list_builders(with_community_datasets=False)
     if name.split("/")[0].split(":")[0] not in known:
         raise ParameterError(
@@ -116,6 +113,12 @@ def load_tfds(name: str, split: str | None = None) -> tuple[Any, Any]:
             return tfds.load(
                 name, split=split, data_dir=data_dir, as_supervised=True, with_info=True
             )
+    except tfds.download.download_manager.NonMatchingChecksumError as error:
+        raise DataError(
+            f"What was downloaded for {name} is not the file that TFDS expects. A proxy or a "
+            "sign-in page may have answered in its place. Try again on another network, or point "
+            "TFDS_DATA_DIR at a folder that has it."
+        ) from error
     except (OSError, tfds.download.DownloadError) as error:
         raise DataError(
             f"{name} is not in {builder.data_dir_root} and cannot be downloaded ({error}). Connect "

@@ -10,8 +10,8 @@ __all__ = ["check"]
 
 # A module is imported when it is needed, since a JAX runtime may have no TensorFlow.
 _EXERCISES = {
-    "on_tensorflow": "tpu_cores_in sum_of_squares ported mended_step worst_of_many worker_batches",
-    "on_keras": "export_for_server pipeline in_bfloat16 fixed_batches resume",
+    "on_tensorflow": "squares_on sum_of_squares ported mended_step worst_of_many worker_batches",
+    "on_keras": "with_probabilities pipeline in_bfloat16 fixed_batches resume",
     "on_preflight": "made_to_fit one_shape",
     "on_rounding": "look_up",
     "on_tuning": "label_weights best_threshold",

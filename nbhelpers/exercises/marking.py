@@ -18,7 +18,9 @@ LIKELY_MISTAKES = {
     ),
     r"larger rank|pad to a smaller size": "Cut long rows before you pad.",
     r"PerReplica": "That holds a tensor for each replica. Compute on it inside strategy.run.",
-    r"platforms required by the module": "JAX compiled it for the TPU. Name the CPU's platform.",
+    r"out of range for `value` with rank 0": (
+        "Each replica has already summed its share, so no batch axis is left. Use axis=None."
+    ),
     r"symbolic `?tf.Tensor|SymbolicTensor|Graph execution": (
         "While a function is traced, tensors have no values. Use ops such as tf.maximum."
     ),

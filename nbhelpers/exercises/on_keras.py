@@ -1,11 +1,8 @@
 """Checks for the exercises of lessons that run on either backend."""
 
-import pkgutil
 import tempfile
-from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import keras
 import numpy as np
@@ -14,17 +11,19 @@ import tensorflow as tf
 from nbhelpers.exercises.marking import Answer, Trial, Trials
 
 
-def export_for_server(answer: Answer) -> Trials:
-    net = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1, kernel_initializer="ones")])
-    convert = "jax.experimental.jax2tf.convert"
-    beside_a_tpu = partial(pkgutil.resolve_name(convert), native_serialization_platforms=["tpu"])
-    with tempfile.TemporaryDirectory() as folder, mock.patch(convert, beside_a_tpu):
-        served = tf.saved_model.load(answer(net, folder))
+def with_probabilities(answer: Answer) -> Trials:
+    first_two_pixels = keras.layers.Dense(2, kernel_initializer="identity")
+    served = answer(keras.Sequential([keras.Input((4,)), first_two_pixels]))
+    is_model, hint = isinstance(served, keras.Model), "return a keras.Model, which can be exported."
+    yield Trial("a model", is_model, True, hint)
+    hint = 'give keras.Input a dtype="uint8", so that a client sends one byte for each pixel.'
+    yield Trial("  takes", served.inputs[0].dtype, "uint8", hint)
     for pixel in (255, 51):
-        with tf.device("/CPU:0"):
-            score = served.serve(np.full((1, 4), pixel, "float32"))[0, 0]
-        hint = "the export should divide the pixels by 255, once, before `net` sees them."
-        yield Trial(f"the score for pixels of {pixel}, on a CPU", score, 4 * pixel / 255, hint)
+        outputs = np.asarray(served(np.array([[pixel, 0, 0, 0]], "uint8")))[0]
+        hint = "those are logits. Add a softmax."
+        yield Trial(f"a pixel of {pixel}: the sum", outputs.sum(), 1.0, hint)
+        hint = "divide the pixels by 255, once, before `net` sees them."
+        yield Trial("  the first probability", outputs[0], 1 / (1 + np.exp(-pixel / 255)), hint)
 
 
 def pipeline(answer: Answer) -> Trials:

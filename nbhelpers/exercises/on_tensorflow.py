@@ -33,15 +33,17 @@ def strict_strategy(replicas: int) -> Any:
     return _StrictStrategy(devices, tf.distribute.ReductionToOneDevice())
 
 
-def tpu_cores_in(answer: Answer) -> Trials:
-    for job, places, expected, hint in (
-        ("localhost", ["0/device:TPU:0", "0/device:TPU:1"], 2, "count those of the type TPU."),
-        ("tpu_worker", ["0/device:CPU:0"], 0, "that is the CPU of a TPU's host. Look at the type."),
-        ("localhost", ["0/device:TPU:3"] * 2, 1, "both were made on one core. Use a set."),
-        ("worker", ["0/device:TPU:0", "1/device:TPU:0"], 2, "each task has a TPU:0 of its own."),
-    ):
-        names = [f"/job:{job}/replica:0/task:{place}" for place in places]
-        yield Trial(f"job:{job}, task:{' and '.join(places)}", answer(names), expected, hint)
+def squares_on(answer: Answer) -> Trials:
+    for numbers in ([0, 1, 2], [5, 3]):
+        cores = [local_cpu(number) for number in numbers]
+        matrices = [np.array([[1, number], [2, 3]], "float32") for number in numbers]
+        squares, hint = answer(cores, matrices), "return a list, with one tensor for each matrix."
+        yield Trial(f"on the cores {numbers}: results", len(squares), len(numbers), hint)
+        places = [tf.DeviceSpec.from_string(square.device).device_index for square in squares]
+        hint = "run each product inside a `with tf.device(core)` of its own."
+        yield Trial("  made on the cores", places, numbers, hint)
+        hint = "multiply each matrix by itself, with tf.matmul."
+        yield Trial("  the values", squares, [matrix @ matrix for matrix in matrices], hint)
 
 
 def sum_of_squares(answer: Answer) -> Trials:

@@ -5,6 +5,9 @@ from typing import NamedTuple
 COMMON = ("device", "tpu_name", "replicas", "preset", "seed", "output_dir")
 RECIPE = ("epochs", "steps_per_epoch", "batch_size", "learning_rate")
 TRAINING = ("model", *RECIPE, "steps_per_execution")
+LIVE = (*TRAINING, "seed")
+# Where a lesson reads these itself, its page shows a number, and nothing would fill in a None.
+NUMBERS = ("epochs", "learning_rate", "steps_per_execution")
 OWN_DATA = (
     *("data", "image_size", "splits", "labels", "id_column", "label_column", "image_feature"),
     *("label_feature", "id_feature", "submission", "backbone_weights", "balance_classes"),
@@ -22,16 +25,17 @@ class Lesson(NamedTuple):
     extras: tuple[str, ...] = ()
     on_jax: str | None = None  # The lesson that comes nearest to one that is TensorFlow's alone.
     tf_data: bool = True  # Whether it needs TensorFlow to read its data, whatever its backend.
+    live: tuple[str, ...] = ()  # Parameters that its cells read when they run, and so may change.
 
 
 LESSONS = {
     "00_quickstart": Lesson("jax", tf_data=False),
     "01_connect": Lesson("tensorflow", on_jax="13_keras_on_jax"),
     "02_strategy": Lesson("tensorflow", on_jax="15_jax_custom_loop"),
-    "03_keras_fit": Lesson("tensorflow", TRAINING, on_jax="13_keras_on_jax"),
-    "04_custom_loop": Lesson("tensorflow", TRAINING, on_jax="15_jax_custom_loop"),
-    "05_multi_step": Lesson("tensorflow", TRAINING, on_jax="15_jax_custom_loop"),
-    "06_cpu_inference": Lesson(None, TRAINING),
+    "03_keras_fit": Lesson("tensorflow", TRAINING, on_jax="13_keras_on_jax", live=LIVE),
+    "04_custom_loop": Lesson("tensorflow", TRAINING, on_jax="15_jax_custom_loop", live=LIVE),
+    "05_multi_step": Lesson("tensorflow", TRAINING, on_jax="15_jax_custom_loop", live=LIVE),
+    "06_cpu_inference": Lesson(None, (*TRAINING, "model_file"), live=(*LIVE, "model_file")),
     "07_input_pipeline": Lesson(None, TRAINING),
     "08_fashion_cnn": Lesson(None, (*TRAINING, "target_accuracy", "compare_with")),
     "09_imdb_lstm": Lesson(None, TRAINING),

@@ -22,13 +22,14 @@ OPTIONAL_TEXT = (
         "text_file",
         "pairs_file",
         "group_column",
+        "model_file",
     ),
 )
 # Added after readers' notebooks began to pass `globals()`, where these may be anything.
 ONLY_BY_NAME = (
     *("backend", "labels", "id_column", "label_column", "splits", "patience", "balance_classes"),
     *("photo", "model_preset", "text_file", "preflight_method", "submission", "pairs_file"),
-    *("input_column", "target_columns", "task", "group_column", "folds"),
+    *("input_column", "target_columns", "task", "group_column", "folds", "model_file"),
 )
 RULES = {
     "backend": _checks.BACKEND,

@@ -38,10 +38,12 @@ class Settings:
     # What an earlier run left in the folder, and when it wrote each.
     leftovers: Mapping[Path, int] = field(default_factory=dict, repr=False, compare=False)
     namespace: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    live: tuple[str, ...] = field(default=(), repr=False, compare=False)  # These may change.
 
     def check_current(self) -> None:
         """Refuse to go on with parameters that the notebook has changed since `start` read them."""
-        declared = {name: self.namespace[name] for name in self.parameters.keys() & self.namespace}
+        watched = (self.parameters.keys() & self.namespace).difference(self.live)
+        declared = {name: self.namespace[name] for name in watched}
         for name, value in _plain(declared).items():
             is_a_setting = RULES[name].accepts(value)  # And not, say, a reader's own `model`.
             if is_a_setting and value != self.parameters[name]:
@@ -81,12 +83,17 @@ def start(lesson: str, namespace: Mapping[str, Any]) -> Settings:
     """`setup` and `configure` in one, before TensorFlow, JAX or Keras is imported.
 
     Of `namespace`, which is usually `globals()`, only the parameters that this lesson declares are
-    read. A notebook of another name has those of lesson 6.
+    read. A notebook of another name has those of lesson 7.
     """
-    needs = course.LESSONS.get(lesson, course.LESSONS["06_cpu_inference"])
+    needs = course.LESSONS.get(lesson, course.LESSONS["07_input_pipeline"])
     declared = [*course.COMMON, *needs.parameters, *([] if needs.backend else ["backend"])]
     values = DEFAULTS | _plain({name: namespace[name] for name in declared if name in namespace})
     check_parameters(values)  # Before anything is installed.
+    for name in course.NUMBERS:
+        if name in needs.live and values.get(name, 0) is None:
+            raise ParameterError(
+                f"{name} cannot be None in {lesson}. Give a number, or leave it out."
+            )
     backend, replicas = needs.backend or values.get("backend", "auto"), values["replicas"]
     is_quickstart = lesson == "00_quickstart"  # Its program takes every device.
     if is_quickstart:
@@ -96,7 +103,7 @@ def start(lesson: str, namespace: Mapping[str, Any]) -> Settings:
     if settings.backend == "jax":  # Lessons take its devices directly, so check them now.
         wanted = replicas if is_quickstart else max(replicas, environment.DEMONSTRATION_REPLICAS)
         backends.current().require_cpu_devices(wanted, exactly=is_quickstart)
-    return replace(settings, namespace=namespace)
+    return replace(settings, namespace=namespace, live=needs.live)
 
 
 def configure(

@@ -16,7 +16,9 @@ from nbhelpers.runtime.versions import (
     LEAST_KERAS,
     METADATA_FOR_PROTOBUF_5,
     NUMPY_THAT_BREAKS_TENSORFLOW,
+    TPU_NAME_NEEDS,
     TPU_TENSORFLOW,
+    WORKING_TPU_TENSORFLOWS,
     bounded,
 )
 
@@ -164,9 +166,15 @@ def numpy_breaks_tensorflow(machine: Machine) -> bool:
     )
 
 
-def diagnose_extras(machine: Machine, extras: Collection[str]) -> Diagnosis:
-    """What is missing of the libraries that only some lessons use."""
+def diagnose_extras(
+    machine: Machine, extras: Collection[str], tpu_name: str = "local"
+) -> Diagnosis:
+    """What is missing of the libraries that only some runs use."""
     found, installed = Diagnosis(), machine.packages
+    is_looked_up = tpu_name != "local" and not tpu_name.startswith("grpc://")
+    if is_looked_up and not TPU_NAME_NEEDS.keys() <= installed.keys():
+        wanted = (package + bound for package, bound in TPU_NAME_NEEDS.items())
+        found.need("Finding a TPU by its name needs Google's API client.", *wanted)
     for extra, package in PACKAGE_OF_EXTRA.items():
         if extra in extras and package not in installed:
             found.need(f"{package} is not installed.", *bounded(package))
@@ -183,7 +191,7 @@ def diagnose_extras(machine: Machine, extras: Collection[str]) -> Diagnosis:
 
 def _has_tpu_build(machine: Machine) -> bool:
     alone = machine.tensorflow_builds == ["tensorflow-tpu"]
-    return alone and machine.packages["tensorflow-tpu"] == TPU_TENSORFLOW
+    return alone and machine.packages["tensorflow-tpu"] in WORKING_TPU_TENSORFLOWS
 
 
 def _dead_end(machine: Machine, backend: str) -> Diagnosis | None:

@@ -46,8 +46,9 @@ def prepare(machine: Machine, backend: str, use_chip: bool = True) -> None:
     if use_chip and "tensorflow-tpu" in machine.packages and libtpu and not on_pod:
         flags = os.getenv("TF_XLA_FLAGS", "").split()
         bridge = "--tf_mlir_enable_mlir_bridge=true"
+        driver = Path(libtpu.origin or "").with_name("libtpu.so")
+        os.environ.setdefault("TF_PLUGGABLE_DEVICE_LIBRARY_PATH", str(driver))  # An image sets it.
         os.environ.update(
-            TF_PLUGGABLE_DEVICE_LIBRARY_PATH=str(Path(libtpu.origin or "").with_name("libtpu.so")),
             NEXT_PLUGGABLE_DEVICE_USE_C_API="true",
             PJRT_DEVICE="TPU",
             TF_XLA_FLAGS=" ".join(flags if bridge in flags else [*flags, bridge]),

@@ -24,7 +24,7 @@ PACKAGES = (
     *("keras", "jax", "jaxlib", "libtpu", "numpy", "scipy", "protobuf", "ml-dtypes", "h5py"),
     *("tensorflow-datasets", "tensorflow-metadata", "importlib-resources", "matplotlib", "pillow"),
     *("orbax-checkpoint", "keras-hub", "tokenizers", "huggingface-hub", "safetensors", "grain"),
-    "scikit-learn",
+    *("scikit-learn", "google-api-python-client", "oauth2client"),
 )
 
 

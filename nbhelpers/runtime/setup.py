@@ -69,7 +69,7 @@ def setup(
     lacks_tensorflow = (backend == "tensorflow" or tf_data) and not machine.tensorflow_builds
     if lacks_tensorflow or numpy_breaks_tensorflow(machine):
         raise SetupError(found.advice())
-    if (missing := diagnose_extras(machine, extras)).problems:
+    if (missing := diagnose_extras(machine, extras, tpu_name)).problems:
         if not machine.hosted:
             raise UnavailableError(missing.advice())
         machine = _mend(machine, missing)

@@ -23,7 +23,11 @@ BOUNDS = {
     "sentencepiece": "<0.3",
 }
 TPU_TENSORFLOW = "2.19.1"  # The last release known to find a TPU. It has no Python 3.13 wheel.
+WORKING_TPU_TENSORFLOWS = ("2.18.0", TPU_TENSORFLOW)  # Google's own TPU images have the first.
 METADATA_FOR_PROTOBUF_5 = "tensorflow-metadata==1.17.2"
+# What TensorFlow's own client imports to look up a Cloud TPU's name. Its error message asks for
+# cloud-tpu-client instead, which pins an API client of 2020.
+TPU_NAME_NEEDS = {"google-api-python-client": "<3", "oauth2client": "<5"}
 LEAST_KERAS = (3, 10)  # Before it, metrics fail under TPUStrategy.
 # As it is imported, TensorFlow sets an attribute on np.issubdtype, which this NumPy made a builtin.
 NUMPY_THAT_BREAKS_TENSORFLOW = (2, 6)

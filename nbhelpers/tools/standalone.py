@@ -129,7 +129,7 @@ def make_standalone(
     is_lesson = path in lessons.all_lessons()
     for cell in lessons.tagged(notebook, "parameters")[:1]:
         if is_lesson:
-            cell.source = re.sub(r"(?m)^\w+ = .*", lambda line: _form_field(line[0]), cell.source)
+            cell.source = _as_form(cell.source)
         cell.source = _with_values(cell.source, values)
         refuse_local_values(path, [cell.source for cell in code], cell.source)
     sources = [cell.source for cell in code]
@@ -238,6 +238,12 @@ def _runtime_request(lesson: str, device: str) -> dict[str, Any]:
     if lesson in JAX_COUNTERPARTS:
         colab["runtime_attributes"] = {"runtime_version": TENSORFLOW_RUNTIME}
     return {"accelerator": "TPU", "colab": colab}
+
+
+def _as_form(parameters: str) -> str:
+    """A lesson's parameters as a Colab form, whose fields state their types themselves."""
+    plain = re.sub(r"(?m)^from typing import .*\n+|(?<=\w): [\w\[\]]+(?= = )", "", parameters)
+    return re.sub(r"(?m)^\w+ = .*", lambda line: _form_field(line[0]), plain)
 
 
 def _form_field(line: str) -> str:

@@ -1,6 +1,6 @@
 """A run's batch and step arithmetic, from a lesson's parameters and its model's recipe."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import keras
@@ -90,7 +90,7 @@ def plan_training(
     recipe instead of a reference model's, and is the default for data that has no such model.
     A lesson that always trains with one `optimizer` names it, so that its results record that one.
     """
-    settings.check_current()
+    replace(settings, live=()).check_current()  # A plan is made from what `start` read.
     given = {name: value for name, value in settings.parameters.items() if value is not None}
     if own_model is None:
         own_model = getattr(data, "name", None) not in DEFAULT_MODELS

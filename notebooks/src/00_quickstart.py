@@ -5,43 +5,29 @@
 You will train a Keras model with a program of one screen, which you can paste into any notebook or script.
 It uses every TPU chip that it finds, and the CPU if there is none. It takes under a minute.
 
-## Why a TPU?
+Keras hands its arithmetic to a library, its **backend**, and that decides where you can get a chip.
 
-Training a neural network is mostly multiplying matrices, and a **Tensor Processing Unit** is a
-chip built for little else. [Google rates one v5e chip](https://cloud.google.com/tpu/docs/v5e) at
-197 trillion operations a second, where a laptop's CPU manages a few hundred billion. Colab lends
-you one of those chips free, and Kaggle lends you eight.
+| Backend | Gets a TPU on | First lessons |
+| --- | --- | --- |
+| JAX | Colab or Kaggle, as they come | This one, and then 13 |
+| TensorFlow | Kaggle or a Google Cloud VM, but not Colab's stock TPU runtime | 1 to 6 |
 
-What you gain depends on the model. Two reports from 2018, on a much older TPU, give the range:
-[an LSTM](https://www.dlology.com/blog/how-to-train-keras-model-x20-times-faster-with-tpu-for-free/)
-trained about 20 times as fast as on a desktop GPU, with eight times the batch, and
-[a small convolutional network](https://medium.com/the-artificial-impostor/keras-for-tpus-on-google-colaboratory-free-7c00961fed69)
-about twice as fast as on Colab's GPU. Large models and large batches gain most.
+In Colab, choose Runtime > Change runtime type > a TPU. In Kaggle, choose the TPU accelerator in the
+notebook's settings, and turn on Internet. **The outputs stored in this course come from a CPU.** The TPU
+code is real, but its authors have never run it on a TPU.
 
-To get one in Colab, choose Runtime > Change runtime type > a TPU. In Kaggle, choose the TPU
-accelerator in the notebook's settings, and turn on Internet.
-
-**The outputs stored in this course come from a CPU.** The TPU code is real, but its authors have
-never run it on a TPU.
-
-## The program
-
-It learns to read MNIST's handwritten digits. Four things in it are there for the TPU, and they are
-numbered. The rest is the Keras that you know.
-
-Run the collapsed cells too. The program does not need them, but they let the course run it offline on
-a sample of the data, time it, and split a CPU into several **logical devices** that stand in for
-chips. A **device** is anything that Keras can compute on.
+Run the collapsed cells too. They let the program run offline on a sample of MNIST's handwritten digits, and
+split a CPU into several **logical devices** that stand in for chips.
 """
 
 # %% tags=["parameters", "hide-input"]
 # Parameters
-device = "auto"  # auto, tpu, gpu or cpu
-tpu_name = "local"  # JAX only drives the chips of the machine that it runs on
-replicas = 8  # Logical CPU devices, used when there is no accelerator
-preset = "auto"  # quick (the sample, if the course is installed), full (a download) or auto
-seed = 0  # The same seed repeats a CPU run
-output_dir = "outputs"  # Results go in a subfolder named after the lesson
+device: str = "auto"  # auto, tpu, gpu or cpu
+tpu_name: str = "local"  # JAX only drives the chips of the machine that it runs on
+replicas: int = 8  # Logical CPU devices, used when there is no accelerator
+preset: str = "auto"  # quick (the sample, if the course is installed), full (a download) or auto
+seed: int = 0  # The same seed repeats a CPU run
+output_dir: str = "outputs"  # Results go in a subfolder named after the lesson
 
 # %% tags=["setup", "hide-input"]
 # Set-up
@@ -56,7 +42,7 @@ import keras
 
 keras.utils.set_random_seed(seed)
 sample = resources.files("nbhelpers") / "samples" / "mnist.npz"
-if settings.preset == "quick" and sample.is_file():
+if settings.preset == "quick" and sample.is_file() and not os.getenv("MNIST_FILE"):
     os.environ["MNIST_FILE"] = str(sample)
     print("The program will read the course's sample of MNIST, not all of it.")
 
@@ -100,8 +86,9 @@ print(f"Test accuracy: {np.mean(probabilities.argmax(axis=1) == mnist['y_test'])
 The line that begins "Training on" names the devices. If they start with `tpu`, you have just trained on
 one. If they start with `cpu`, the same program will use a TPU when it has one.
 
-1. **The backend is JAX.** Keras hands its arithmetic to a library, its **backend**. JAX is the
-   one that Colab's and Kaggle's TPUs come with, and it finds the chips by itself.
+Four things in the program are there for the TPU, and they are numbered. The rest is the Keras that you know.
+
+1. **The backend is JAX.** Colab's and Kaggle's TPUs come with it, and it finds the chips by itself.
 2. **`DataParallel` uses every device.** It gives each a copy of the weights and a share of each
    batch, and keeps the copies equal. Set it before you build the model.
 3. **Attention stays correct.** This model has no attention, but yours may. On a TPU, Keras gives
@@ -113,35 +100,39 @@ one. If they start with `cpu`, the same program will use a TPU when it has one.
 
 That last rule also holds for `evaluate`, `predict` and validation data. There we cannot drop the last
 examples, so the program fills the last batch with blank images, called **padding**, and cuts their
-predictions off again.
+predictions off again. [Lesson 3](03_keras_fit.ipynb) shows how to pad for `evaluate` and for validation.
 
-## How fast should it be?
+## Why a TPU?
 
-Compiling is why the first epoch took longest, so let us time it apart from the steps, on a new copy of
-the model. We also ask **preflight**, a tool of this course that needs no TPU, to estimate how long a
-TPU would take over one step. It asks about the chips that you are on, or without any, about Colab's one
-chip, which is called `v5e-1`.
+Training a neural network is mostly multiplying matrices, and a **Tensor Processing Unit** is a
+chip built for little else. [Google rates one v5e chip](https://cloud.google.com/tpu/docs/v5e) at
+197 trillion operations a second, where a laptop's CPU manages a few hundred billion. Colab lends
+you one of those chips free, and Kaggle lends you eight.
+
+What you gain depends on the model. Two reports from 2018, on a much older TPU, give the range.
+[An LSTM](https://www.dlology.com/blog/how-to-train-keras-model-x20-times-faster-with-tpu-for-free/)
+trained about 20 times as fast as on a desktop GPU, with eight times the batch.
+[A small convolutional network](https://medium.com/the-artificial-impostor/keras-for-tpus-on-google-colaboratory-free-7c00961fed69)
+trained about twice as fast as on Colab's GPU. Large models and large batches gain most.
+
+The easy mistake is to judge a TPU by its first epoch, which includes compiling. So time the two apart. We do
+that on a new copy of the model.
 """
 
 # %% tags=["nbval-ignore-output"]
-timer = nbhelpers.EpochTimer(batch_size)
+timer = nbhelpers.EpochTimer(batch_size)  # A callback that times each step.
 copy = keras.models.clone_model(model)
 copy.compile("adam", "sparse_categorical_crossentropy")
 copy.fit(x_train[:rows], mnist["y_train"][:rows], batch_size, verbose=0, callbacks=[timer])
 print(f"Compiling took about {timer.compile_seconds:.1f} s, once.")
-print(f"Measured on this {settings.device.upper()}: {1000 * timer.seconds_per_step:.1f} ms a step.")
-
-estimate = nbhelpers.preflight(
-    copy, settings.tpu_slice(len(devices)), batch_size, method="estimate"
+print(
+    f"After that, a step on this {settings.device.upper()} took {1000 * timer.seconds_per_step:.1f} ms."
 )
-print(f"Estimated for {estimate.tpu}: {1000 * estimate.estimated_step_seconds:.3f} ms a step.")
 
 # %% [markdown]
 """
-The estimate counts only the chip's own work. Python takes longer than that to ask for so small a step,
-so on a TPU we would expect you to measure a millisecond or two, which is our guess and no measurement.
-Ten times that would suggest that the run is not on the chip. Compiling is no quicker on a TPU, so a
-run as short as this one has little to gain, and a run of hours has a lot.
+A TPU shortens the steps, and does not shorten the compiling. So a run as short as this one has little to gain,
+and a run of hours has a lot.
 
 Here is what the model has learned.
 """
@@ -153,24 +144,17 @@ nbhelpers.plots.predictions(pictures, labels, logits, list("0123456789"))
 
 # %% [markdown]
 """
-## Choose your route
+## Where to go from here
 
-There are two routes through the course, one for each backend. Each is complete: it explains the chip,
-the batch size and the options that make a TPU fast, and ends with how to use your model on a CPU and how
-to resume a run that was cut off. So take one, and follow "Next" at the foot of each lesson. After the
-route, "Next" leads on through the lessons for particular tasks, and you can pick among those.
-
-| Route | Take it if | Its lessons |
-| --- | --- | --- |
-| TensorFlow | Your code uses TensorFlow, as most TPU code that you will meet does. It cannot drive the chip on Colab's stock TPU runtime | 1 to 6, and 11 |
-| JAX | You want Colab's or Kaggle's free TPU with the least set-up | 13, 15, 6 and 11 |
+Lessons 1 to 6 are the core of the course. They take one model from connecting to a TPU, through three ways of
+training it, to a server. They use TensorFlow, as most TPU code that you will meet does.
 
 Every lesson also runs without a TPU, so you can save your TPU hours for training. If you forget a term,
 look in the [glossary](../docs/glossary.md).
 
-Next on TensorFlow: [1. Connect to the accelerator](01_connect.ipynb).
+Next: [1. Connect to the accelerator](01_connect.ipynb).
 
-Next on JAX: [13. Keras on JAX](13_keras_on_jax.ipynb).
+The JAX shortcut, for Colab's free TPU: [13. Keras on JAX](13_keras_on_jax.ipynb), and then 15, 6 and 11.
 """
 
 # %% tags=["bookkeeping"]
@@ -190,6 +174,6 @@ results = nbhelpers.save_results(
     history=model.history,
     examples_per_second=timer.examples_per_second,
     step_seconds=timer.seconds_per_step,
-    estimated_step_seconds=estimate.estimated_step_seconds,
-    estimated_for=estimate.tpu,
+    estimated_step_seconds=None,
+    estimated_for=None,
 )

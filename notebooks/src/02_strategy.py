@@ -11,12 +11,12 @@ in about ten seconds.
 """
 
 # %% tags=["parameters"]
-device = "auto"  # auto, tpu, gpu or cpu
-tpu_name = "local"  # Or a Cloud TPU's name, or its grpc:// address
-replicas = 8  # Logical CPU devices, used when there is no accelerator
-preset = "auto"  # quick (a sample), full (all the data) or auto (full on an accelerator)
-seed = 0  # The same seed repeats a CPU run
-output_dir = "outputs"  # Results go in a subfolder named after the lesson
+device: str = "auto"  # auto, tpu, gpu or cpu
+tpu_name: str = "local"  # Or a Cloud TPU's name, or its grpc:// address
+replicas: int = 8  # Logical CPU devices, used when there is no accelerator
+preset: str = "auto"  # quick (a sample), full (all the data) or auto (full on an accelerator)
+seed: int = 0  # The same seed repeats a CPU run
+output_dir: str = "outputs"  # Results go in a subfolder named after the lesson
 
 # %% tags=["setup"]
 import nbhelpers
@@ -28,10 +28,12 @@ settings = nbhelpers.start("02_strategy", globals())  # Before Keras is imported
 ## Make the strategy
 
 Each kind of hardware has its own class of strategy. For a TPU it is lesson 1's three calls and one more line.
-Logical CPU devices have no links between them, so there we ask the strategy to do its sums on one.
+
+GPUs and logical CPU devices share `MirroredStrategy`. `ReductionToOneDevice` has it do its sums on one device.
+Its default way of adding fails with an option of Keras that lesson 3 needs.
 """
 
-# %%
+# %% tags=["connecting"]
 import numpy as np
 import tensorflow as tf
 
@@ -42,7 +44,7 @@ if settings.device == "tpu":
         topology = tf.tpu.experimental.initialize_tpu_system(resolver)
     strategy = tf.distribute.TPUStrategy(resolver)
 elif settings.device == "gpu":
-    strategy = tf.distribute.MirroredStrategy()
+    strategy = tf.distribute.MirroredStrategy(cross_device_ops=tf.distribute.ReductionToOneDevice())
 else:
     cpus = [f"/CPU:{number}" for number in range(replicas)]
     strategy = tf.distribute.MirroredStrategy(cpus, tf.distribute.ReductionToOneDevice())
@@ -51,7 +53,7 @@ print(f"{type(strategy).__name__} with {strategy.num_replicas_in_sync} {settings
 
 # %% [markdown]
 """
-From the next lesson on, `settings.connect()` stands for that cell.
+From here on, `settings.connect()` stands for that cell.
 
 All three strategies have the same methods, so the rest of your code need not care which it has.
 Each runs one copy of your computation, a **replica**, on each core. A single replica, as on Colab's
@@ -67,24 +69,29 @@ print(f"Showing {count} replicas" + ("." if demo is strategy else " on logical C
 """
 ## Variables are mirrored
 
-A variable made inside `scope()` is **mirrored**: each replica holds a copy, and the strategy
-keeps the copies equal. That is why models and optimizers are built in the scope.
+Every replica needs the model's weights. But an ordinary variable lives on one device, and the strategy knows
+nothing of it. Only a variable that is made inside `scope()` is **mirrored**: each replica holds a copy, and
+the strategy keeps the copies equal. Compare the two.
 """
 
 # %%
+ordinary = tf.Variable(1.0)
 with demo.scope():
     weight = tf.Variable(1.0)
 
-weight.assign(10.0)
-print(type(weight).__name__, [float(copy) for copy in demo.experimental_local_results(weight)])
+for name, variable in (("Outside the scope:", ordinary), ("Inside the scope: ", weight)):
+    variable.assign(10.0)
+    print(name, [float(copy) for copy in demo.experimental_local_results(variable)])
 
 # %% [markdown]
 """
+That is why models and optimizers are built in the scope.
+
 ## Batches are split
 
-Data is the opposite: each replica gets different examples. The dataset yields a **global batch**,
-and the strategy cuts it into **per-replica batches**, which it hands you in one `PerReplica`. Our examples are the numbers 0, 1, 2 and so
-on, so that you can follow each one.
+Data is the opposite, since each replica gets different examples. The dataset yields a **global batch**.
+The strategy cuts it into one share for each replica, and hands you the shares together in a `PerReplica`.
+Our examples are the numbers 0, 1, 2 and so on, so that you can follow each one.
 """
 
 # %%
@@ -146,7 +153,7 @@ print("The same as one device would give:", same_as_one_device)
 # %% [markdown]
 """
 Those two bring the result to the host. Training needs a third kind, in which the sum goes back to
-*every* replica, over the links between the chips. It is called an **all-reduce**. Each replica has
+*every* replica, over ICI, the links between the chips. It is called an **all-reduce**. Each replica has
 a gradient from its own examples, and must apply the total, or the mirrored copies would drift apart.
 
 ![Four replicas hold the gradients (1, 0), (2, 4), (0, 1) and (3, 2). After an all-reduce, every one of them holds the sum, (6, 7).](diagrams/all_reduce.png)
@@ -169,8 +176,23 @@ print("After the all-reduce, the replicas hold", all_reduced)
 """
 ## Choosing a batch size
 
-One rule is firm, and the course enforces it: **the global batch must divide by the number of
-replicas.** The other three are trade-offs.
+What if the batch does not divide among the replicas? Here are 23 examples on eight logical CPU devices. Each
+replica takes the mean of its share, as it would take the mean of its losses, and we average those means.
+"""
+
+# %%
+eight = nbhelpers.cpu_strategy(8)
+uneven = tf.data.Dataset.range(23, output_type=tf.float32).batch(23, drop_remainder=True)
+shares = eight.experimental_local_results(next(iter(eight.experimental_distribute_dataset(uneven))))
+
+print("Examples on each replica:", [len(share) for share in shares])
+print("The mean of the replicas' means:", np.mean([np.mean(share) for share in shares]))
+print("The true mean:", np.mean(np.arange(23)))
+
+# %% [markdown]
+"""
+Nothing complained, and the answer is wrong, because an example in a small share counts for more. With 20 examples
+the last replica would get none at all, and its mean would be NaN. So one rule is firm: **the global batch must divide by the number of replicas.** The other three aims are trade-offs.
 
 | Aim for | Because | The price |
 | --- | --- | --- |
@@ -234,40 +256,34 @@ nbhelpers.exercises.check(sum_of_squares)
 </details>
 """
 
-# %% [markdown] tags=["recipe"]
+# %% [markdown]
 """
 ## The recipe
 
-The whole pattern, with no help from the course: connect, mirror, split, run and reduce.
+Here is the whole pattern: connect, mirror, split, run and reduce. To use it without the course, put
+[lesson 1](01_connect.ipynb)'s recipe in place of its first two statements.
+"""
 
-```python
+# %% tags=["recipe"]
 import tensorflow as tf
 
-if tf.config.list_physical_devices("TPU"):
-    resolver = tf.distribute.cluster_resolver.TPUClusterResolver(tpu="local")
-    tf.config.experimental_connect_to_cluster(resolver)
-    tf.tpu.experimental.initialize_tpu_system(resolver)
-    strategy = tf.distribute.TPUStrategy(resolver)
-else:
-    print("No TPU was found, so this runs on one ordinary device.")
-    strategy = tf.distribute.get_strategy()
+strategy = settings.connect()
 
 with strategy.scope():
-    weight = tf.Variable(10.0)
+    factor = tf.Variable(10.0)
 
-numbers = tf.data.Dataset.range(128, output_type=tf.float32).batch(64, drop_remainder=True)
+size = 128 * strategy.num_replicas_in_sync
+batches = tf.data.Dataset.range(2 * size, output_type=tf.float32).batch(size, drop_remainder=True)
 
 
 @tf.function
 def scaled_sum(batch):
-    scaled = strategy.run(lambda share: weight * share, args=(batch,))
+    scaled = strategy.run(lambda share: factor * share, args=(batch,))
     return strategy.reduce("SUM", scaled, axis=0)
 
 
-total = sum(scaled_sum(batch) for batch in strategy.experimental_distribute_dataset(numbers))
-print(f"Ten times the sum of 0 to 127: {total:.0f}")
-```
-"""
+sums = [float(scaled_sum(batch)) for batch in strategy.experimental_distribute_dataset(batches)]
+print(f"Ten times the sum of 0 to {2 * size - 1} is {sum(sums):.0f}")
 
 # %% [markdown]
 """
@@ -275,7 +291,7 @@ print(f"Ten times the sum of 0 to 127: {total:.0f}")
 
 - Variables are mirrored, and batches are split.
 - `run` goes from one program to many replicas; `reduce` and `gather` come back.
-- The lessons' `batch_size` parameter is the global batch. Start with 128 for each replica.
+- The global batch must divide by the number of replicas. Start with 128 examples for each.
 
 Next: [3. Train with Keras fit](03_keras_fit.ipynb).
 """

@@ -2,267 +2,479 @@
 """
 # 4. A custom training loop
 
-Eight replicas each compute a loss and a gradient. How do you make them add up to exactly the step
-that one device would have taken?
+Eight replicas each compute a loss and a gradient. How do you make them add up to exactly the step that one device
+would have taken?
 
-You will write that step with `GradientTape`, prove it against one device, and see the commonest
-way to get it wrong. The `quick` preset takes under a minute on a CPU.
+You will write that step with `GradientTape`, and a test that compares one replica with eight. The test catches a
+loss that is eight times too large. Next come three surprises: clipping, dropout and batch normalisation. Then you will
+train lesson 3's model with your own loop, and save it. On a CPU that takes under a minute.
 """
 
 # %% tags=["parameters"]
-device = "auto"  # auto, tpu, gpu or cpu
-tpu_name = "local"  # Or a Cloud TPU's name, or its grpc:// address
-replicas = 8  # Logical CPU devices, used when there is no accelerator
-preset = "auto"  # quick (a sample), full (all the data) or auto (full on an accelerator)
-seed = 0  # The same seed repeats a CPU run
-output_dir = "outputs"  # Results go in a subfolder named after the lesson
-model = None  # small_cnn, mlp or wide_cnn; None takes the preset's
-epochs = None  # None takes the model's default, here and below
-steps_per_epoch = None  # Optimizer updates in an epoch
-batch_size = None  # The global batch, shared among the replicas
-learning_rate = None  # The optimizer's step size
-steps_per_execution = None  # Unused here: this loop takes one step in each call
+from typing import Optional
+
+device: str = "auto"  # auto, tpu, gpu or cpu
+tpu_name: str = "local"  # Or a Cloud TPU's name, or its grpc:// address
+replicas: int = 8  # Logical CPU devices, used when there is no accelerator
+preset: str = "auto"  # quick (a sample), full (all the data) or auto (full on an accelerator)
+seed: int = 0  # The same seed repeats a CPU run
+output_dir: str = "outputs"  # Results go in a subfolder named after the lesson
+model: Optional[str] = None  # None is the model on this page. Or name mlp or wide_cnn
+epochs: int = 3  # Rounds of training, each of steps_per_epoch steps
+steps_per_epoch: Optional[int] = None  # None is one pass over the training examples
+batch_size: Optional[int] = None  # The global batch. None is 128 a replica, or 256 in all on a CPU
+learning_rate: float = 0.005  # Adam's rate at the start
+steps_per_execution: int = 1  # This has no effect here, since the loop takes one step in each call
 
 # %% tags=["setup"]
 import nbhelpers
 
 settings = nbhelpers.start("04_custom_loop", globals())  # Before Keras is imported.
 
-# %%
+# %% tags=["recipe", "connect"]
+# Recipe: connect.
+import math
 import time
 
 import keras
+import numpy as np
 import tensorflow as tf
+from keras import layers
 
-strategy = settings.connect()
-
-# %%
-mnist = nbhelpers.load_data("mnist", settings.preset)
-plan = nbhelpers.plan_training(settings, mnist, strategy.num_replicas_in_sync, for_fit=False)
-print(mnist, f"{plan.model}, {plan.steps} steps of {plan.batch_size} examples", sep="\n")
-
-# Endless batches as in lesson 3, in an order that the seed fixes, and padded test batches.
-train_batches = nbhelpers.training_batches(mnist.x_train, mnist.y_train, plan.batch_size, seed)
-test_batches = nbhelpers.evaluation_batches(mnist.x_test, mnist.y_test, plan.batch_size)
+strategy = settings.connect()  # Lesson 1's recipe.
+hardware, use_all_data, folder = settings.device, settings.preset == "full", settings.folder
 
 # %% [markdown]
 """
-## The loss
-
-One fact decides everything: **the optimizer adds the replicas' gradients together**, with lesson 2's
-all-reduce. It does not average them.
-So each replica must compute its *share* of the loss, and the shares must add up to the whole.
-
-- With 256 examples over 8 replicas, a replica sums its 32 losses and divides by 256, not by 32.
-  `compute_average_loss` does that.
-- A **regulariser**, a penalty on large weights, depends on the weights alone, so all 8 replicas compute the same penalty, and each
-  should count an eighth. `scale_regularization_loss` does that.
-"""
-
-
-# %%
-def loss_share(net, logits, labels):
-    per_example = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
-    penalty = 1e-4 * tf.add_n([tf.nn.l2_loss(w) for w in net.trainable_variables if w.ndim > 1])
-    return tf.nn.compute_average_loss(per_example) + tf.nn.scale_regularization_loss(penalty)
-
-
-# %% [markdown]
-"""
-If your layers carry their own regularisers, the penalty is `sum(net.losses)`. And take care with
-Keras's loss *objects*: with their default reduction they already divide by the number of replicas,
-so do not scale them again. With `reduction=None` you get a loss for each example, as we have here.
-
 ## The step
 
-The inner function is what one replica does, and looks like single-device code: a `GradientTape`
-records the forward pass, so that it can work out the gradients. The outer one runs
-it everywhere and adds up the shares. Metrics that were made in the scope combine the replicas by
-themselves.
+`train_step` is what one replica does, and it looks like code for one device. A `GradientTape` records the forward
+pass, so that it can work out the gradients. `step` runs that on every replica, with the next batch.
+
+One fact decides everything in this lesson: **the optimizer adds the replicas' gradients together**, with lesson 2's
+all-reduce. It does not average them. So each replica must compute its *share* of the loss, and the shares must add up
+to the whole.
+
+`net.losses` holds the penalties of any regularisers in the layers. Every replica computes those alike, so each counts
+only its fraction of them.
 """
 
 
-# %%
-def make_step(strategy, net, optimizer, accuracy, loss_function=loss_share):
-    def train_step(images, labels):
+# %% tags=["recipe", "step"]
+# Recipe: the step.
+def make_step(strategy, net, optimizer, loss, metrics=()):
+    def train_step(inputs, labels):
         with tf.GradientTape() as tape:
-            logits = net(images, training=True)
-            loss = loss_function(net, logits, labels)
-        gradients = tape.gradient(loss, net.trainable_variables)
+            outputs = net(inputs, training=True)
+            share = loss(labels, outputs) + sum(net.losses) / strategy.num_replicas_in_sync
+        gradients = tape.gradient(share, net.trainable_variables)
         optimizer.apply(gradients, net.trainable_variables)  # Sums over the replicas first.
-        accuracy.update_state(labels, logits)
-        return loss
+        for metric in metrics:
+            metric.update_state(labels, outputs)
+        return share
 
     @tf.function
-    def distributed_step(iterator):
+    def step(iterator):
         shares = strategy.run(train_step, args=next(iterator))
         return strategy.reduce("SUM", shares, axis=None)
 
-    return distributed_step
+    return step
 
 
-def new_training(strategy, new_optimizer, new_net=lambda: nbhelpers.build_model(plan.model)):
+# %% [markdown]
+"""
+## A test: one replica against eight
+
+A right step gives the same result however many replicas share the batch. So we take one step from the same weights
+on the same batch, and return the loss and how far each weight moved.
+
+The test always uses logical CPU devices, because a TPU with one chip would hide a mistake. It uses plain SGD, because
+Adam rescales its gradients and would hide one too. Its first subject is a toy: a line, fitted to 64 random points.
+"""
+
+# %% tags=["test"]
+points = np.random.default_rng(seed).normal(size=(64, 4)).astype("float32")
+toy_batch = points, 10 * points.sum(axis=1, keepdims=True)
+
+
+def line():
+    return keras.Sequential([keras.Input((4,)), layers.Dense(1)])
+
+
+def one_step(count, loss, new_net=line, batch=toy_batch, optimizer_class=keras.optimizers.SGD):
+    cpus = nbhelpers.cpu_strategy(count)  # A MirroredStrategy on that many logical CPU devices.
     keras.utils.set_random_seed(seed)
-    with strategy.scope():
-        net, optimizer = new_net(), new_optimizer()
-        optimizer.build(net.trainable_variables)  # Its variables must be mirrored too.
-        return net, optimizer, keras.metrics.SparseCategoricalAccuracy()
+    with cpus.scope():
+        net, optimizer = new_net(), optimizer_class(learning_rate=0.1)
+        optimizer.build(net.trainable_variables)
+
+    def all_weights():
+        return np.concatenate([weight.ravel() for weight in net.get_weights()])
+
+    before = all_weights()
+    iterator = iter(cpus.experimental_distribute_dataset(tf.data.Dataset.from_tensors(batch)))
+    value = make_step(cpus, net, optimizer, loss)(iterator)
+    return float(value), all_weights() - before
+
+
+def compare(loss, **options):
+    loss_on_one, moved_on_one = one_step(1, loss, **options)
+    loss_on_eight, moved_on_eight = one_step(8, loss, **options)
+    length = np.linalg.norm(moved_on_eight) / np.linalg.norm(moved_on_one)
+    gap = np.abs(moved_on_eight - moved_on_one).max()
+    print(f"Eight replicas: {loss_on_eight / loss_on_one:.1f} x the loss, {length:.1f} x the step.")
+    print("Every weight agrees to 1e-5:", gap < 1e-5)
+    return {"loss": loss_on_eight / loss_on_one, "step": length, "gap": gap}
 
 
 # %% [markdown]
 """
-## The loop
-
-What remains of `fit` is two `for` loops. We note each step's time, for this run's record.
-"""
-
-# %% tags=["nbval-ignore-output"]
-net, optimizer, accuracy = new_training(strategy, plan.new_optimizer)
-step = make_step(strategy, net, optimizer, accuracy)
-iterator = iter(strategy.experimental_distribute_dataset(train_batches))
-
-losses, seconds = [], []
-for epoch in range(1, plan.epochs + 1):
-    accuracy.reset_state()
-    for _ in range(plan.steps_per_epoch):
-        began = time.perf_counter()
-        losses.append(float(step(iterator)))  # Reading the value waits for the device.
-        seconds.append(time.perf_counter() - began)
-    print(f"epoch {epoch}: last loss {losses[-1]:.4f}, accuracy {float(accuracy.result()):.4f}")
-
-nbhelpers.plots.lines({"loss": dict(enumerate(losses, 1))}, "Training loss", "step", "loss")
-
-# %% [markdown]
-"""
-## Distributed evaluation
-
-Evaluation has the same shape, without the tape. The weights keep the padding out of both metrics,
-and we count the real rows to be sure that none was lost.
-"""
-
-# %%
-with strategy.scope():
-    test_loss, test_accuracy = keras.metrics.Mean(), keras.metrics.SparseCategoricalAccuracy()
-
-
-def test_step(images, labels, weights):
-    logits = net(images, training=False)
-    per_example = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
-    test_loss.update_state(per_example, weights)
-    test_accuracy.update_state(labels, logits, weights)
-    return tf.math.count_nonzero(weights, dtype=tf.int32)
-
-
-@tf.function
-def distributed_test_step(batch):
-    return strategy.reduce("SUM", strategy.run(test_step, args=batch), axis=None)
-
-
-distributed_test = strategy.experimental_distribute_dataset(test_batches)
-counted = sum(int(distributed_test_step(batch)) for batch in distributed_test)
-print(f"Counted {counted:,} of {len(mnist.y_test):,} test examples.")
-
-# %% tags=["nbval-ignore-output"]
-test = float(test_loss.result()), float(test_accuracy.result()), counted
-print(f"Test loss {test[0]:.4f}, accuracy {test[1]:.4f}")
-
-# %% [markdown]
-"""
-## Proof: eight replicas equal one device
-
-Take one step from the same weights on the same 64 examples, once on one device and once on eight.
-This always uses logical CPU devices: a one-core TPU would hide a scaling mistake. It also uses
-plain SGD, because Adam rescales gradients and would hide it too.
-"""
-
-# %%
-proof_batches = nbhelpers.training_batches(mnist.x_train, mnist.y_train, 64, seed)
-
-
-def one_step(replica_count, loss_function, **options):
-    cpus = nbhelpers.cpu_strategy(replica_count)
-    net, optimizer, accuracy = new_training(cpus, lambda: keras.optimizers.SGD(0.1), **options)
-    step = make_step(cpus, net, optimizer, accuracy, loss_function)
-    loss = step(iter(cpus.experimental_distribute_dataset(proof_batches)))
-    return float(loss), net.get_weights()
-
-
-loss_on_one, weights_on_one = one_step(1, loss_share)
-loss_on_eight, weights_on_eight = one_step(8, loss_share)
-gap = nbhelpers.largest_difference(weights_on_one, weights_on_eight)
-print(f"Loss on one device {loss_on_one:.2f}, on eight {loss_on_eight:.2f}")
-print("Every weight agrees to 1e-5:", gap < 1e-5)
-
-# %% [markdown]
-"""
-They agree only closely, because the numbers are added in another order. That gap grows over many steps, so
-compare weights after a few steps, and accuracy after many.
-
-## The exception: batch normalisation
-
-The proof holds as long as each example's loss depends on that example alone. Batch normalisation
-breaks this, because it scales by the mean and variance of the batch, and **each replica sees only
-its own share**. Eight rows give other statistics than 64.
-"""
-
-
-# %%
-def with_batch_norm():
-    hidden = [keras.layers.Flatten(), keras.layers.Dense(32), keras.layers.BatchNormalization()]
-    return keras.Sequential([keras.Input((28, 28, 1)), *hidden, keras.layers.Dense(10)])
-
-
-_, normalised_on_one = one_step(1, loss_share, new_net=with_batch_norm)
-_, normalised_on_eight = one_step(8, loss_share, new_net=with_batch_norm)
-batch_norm_gap = nbhelpers.largest_difference(normalised_on_one, normalised_on_eight)
-print("With batch normalisation, every weight agrees to 1e-5:", batch_norm_gap < 1e-5)
-
-# %% [markdown]
-"""
-That is no bug in the loop, and with a few dozen rows on each replica it does little harm. With
-fewer, `BatchNormalization(synchronized=True)` pools the statistics, at the cost of an all-reduce.
-Dropout spoils the comparison too, since its mask is drawn for one replica's share, and not for the
-whole batch. So take both out when you test a loop this way.
-
-## The plain-mean mistake
+## The mistake: a plain mean
 
 Here is the loss that most of us would write first. On one device it is correct.
 """
 
 
 # %%
-def plain_mean(net, logits, labels):
-    per_example = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
-    penalty = 1e-4 * tf.add_n([tf.nn.l2_loss(w) for w in net.trainable_variables if w.ndim > 1])
-    return tf.reduce_mean(per_example) + penalty
+def plain_mean(labels, outputs):
+    return tf.reduce_mean(tf.square(labels - outputs))
 
 
-wrong_loss, wrong_weights = one_step(8, plain_mean)
-wrong_gap = nbhelpers.largest_difference(weights_on_one, wrong_weights)
-print(f"The loss is {wrong_loss / loss_on_one:.1f} times too large.")
-print("Every weight agrees to 1e-5:", wrong_gap < 1e-5)
-
-compared = {
-    "one device": loss_on_one,
-    "8 replicas, shares": loss_on_eight,
-    "8 replicas, plain mean": wrong_loss,
-}
-nbhelpers.plots.bars(compared, "The same batch and weights", "loss", 2, ["8 replicas, plain mean"])
+with_plain_mean = compare(plain_mean)
 
 # %% [markdown]
 """
-Nothing crashed. The gradients are eight times too large as well, so with SGD you would be
-training at eight times your learning rate. The same goes for a plain mean in a Keras model's own
-`compute_loss`.
+Nothing crashed, but you would be training at eight times your learning rate. Each replica took the mean of its own
+examples, and the optimizer added eight such means. The cure is to divide by the number of replicas.
 """
+
+
+# %%
+def share_of_mean(labels, outputs):
+    return plain_mean(labels, outputs) / tf.distribute.get_strategy().num_replicas_in_sync
+
+
+with_shares = compare(share_of_mean)
+
+# %% [markdown]
+"""
+Keras's loss *objects*, such as `keras.losses.MeanSquaredError()`, make that division themselves. So use one of those
+where you can, and do not divide it again. We use them from here on. The exception is a loss that has already reduced the batch to
+one number, as `Dice()` does unless you give it an `axis`. Keras leaves that undivided, and our test catches it.
+
+Many guides use `tf.nn.compute_average_loss` instead. It adds up everything that it is given, and divides by the global
+batch. That is right for one loss an example. But with a loss for each of 28 x 28 pixels, it is 784 times too large. A mean that is
+divided by the replicas is right for labels of any shape.
+
+## First surprise: clipping
+
+Clipping limits the length of a gradient. Keras's optimizers clip *before* they add up the replicas' gradients, so each
+replica clips only its own share.
+"""
+
+# %%
+squared_error = keras.losses.MeanSquaredError()
+
+
+def sgd_that_clips(learning_rate):
+    return keras.optimizers.SGD(learning_rate, global_clipnorm=1.0)
+
+
+with_clipped_shares = compare(squared_error, optimizer_class=sgd_that_clips)
+
+# %% [markdown]
+"""
+Eight shares of length 1 add up to much more than 1. The cure is to add up first, and clip the sum. The optimizer will
+add up again, so each replica hands it an equal part. This costs a second all-reduce. It works with `fit` too, and
+with any other optimizer in place of `SGD`.
+"""
+
+
+# %% tags=["clipping"]
+class ClipsTheSum(keras.optimizers.SGD):
+    def apply(self, gradients, variables=None):
+        context = tf.distribute.get_replica_context()
+        clipped, _ = tf.clip_by_global_norm(context.all_reduce("SUM", list(gradients)), 1.0)
+        parts = [tf.scalar_mul(1 / context.num_replicas_in_sync, each) for each in clipped]
+        super().apply(parts, variables)
+
+
+with_clipped_sum = compare(squared_error, optimizer_class=ClipsTheSum)
+
+# %% [markdown]
+"""
+## Second surprise: dropout
+
+A Keras layer draws its random numbers from a `SeedGenerator`, which keeps its state in a variable. That variable is
+mirrored like any other. Here is the mask that dropout then draws on each of eight replicas.
+"""
+
+# %%
+eight = nbhelpers.cpu_strategy(8)
+with eight.scope():
+    dropout = layers.Dropout(0.5, seed=seed)
+
+
+@tf.function
+def drop_everywhere():
+    return eight.run(lambda: dropout(tf.ones(16), training=True))
+
+
+def draw_masks():
+    shares = eight.experimental_local_results(drop_everywhere())
+    masks = ["".join("#" if kept else "." for kept in share.numpy()) for share in shares]
+    print(*masks, f"Different masks: {len(set(masks))}", sep="\n")
+    return len(set(masks))
+
+
+masks_before = draw_masks()
+
+# %% [markdown]
+"""
+They are all the same, so a batch gets an eighth of the variety that it would have on one device. The same goes for
+noise and for random augmentation layers.
+
+The state is a seed and a count of the draws so far. The cure is to give each replica's copy a count of its own, far from
+the others. Call this once after you build a model, whether you train it with a loop or with `fit`.
+"""
+
+
+# %% tags=["recipe", "seeds"]
+# Recipe: a seed for each replica.
+def separate_seeds(strategy, net):
+    states = [variable for variable in net.variables if variable.name == "seed_generator_state"]
+    for state in states:
+        for replica, copy in enumerate(strategy.experimental_local_results(state.value)):
+            copy.assign_add([0, replica * 2**24])
+
+
+# %%
+separate_seeds(eight, dropout)
+masks_after = draw_masks()
+
+# %% [markdown]
+"""
+## Third surprise: batch normalisation
+
+Batch normalisation scales by the mean and variance of the batch, and each replica sees only its own share. Eight rows
+give other statistics than 64.
+"""
+
+
+# %%
+def normalised_line():
+    return keras.Sequential([keras.Input((4,)), layers.BatchNormalization(), layers.Dense(1)])
+
+
+with_batch_norm = compare(squared_error, new_net=normalised_line)
+
+# %% [markdown]
+"""
+That is no fault in the loop, and with a few dozen rows on each replica it does little harm. With fewer,
+`BatchNormalization(synchronized=True)` pools the statistics, at the cost of an all-reduce.
+
+Dropout fails our test too, even when it is right, since the masks differ. So take out both kinds of layer when you test
+a loop.
+
+## The real data and model
+
+These two cells are the same as in lesson 3.
+"""
+
+# %% tags=["recipe", "data"]
+# Recipe: the data.
+if use_all_data:
+    import tensorflow_datasets as tfds
+
+    examples, test_examples = tfds.load("mnist", split=["train", "test"], as_supervised=True)
+    source = "mnist (TFDS)"
+else:
+    sample = nbhelpers.load_data("mnist")
+    examples = tf.data.Dataset.from_tensor_slices((sample.x_train, sample.y_train))
+    test_examples = tf.data.Dataset.from_tensor_slices((sample.x_test, sample.y_test))
+    source = sample.label
+
+
+def scale(image, label):
+    return tf.cast(image, tf.float32) / 255, tf.cast(label, tf.int32)
+
+
+train_examples = examples.skip(1024).map(scale).cache()
+validation_examples = examples.take(1024).map(scale).cache()
+test_examples = test_examples.map(scale)
+print(f"{source}: {len(train_examples):,} images to train on")
+
+
+# %% tags=["recipe", "model"]
+# Recipe: the model.
+def small_cnn():
+    return keras.Sequential(
+        [
+            keras.Input((28, 28, 1)),
+            layers.Conv2D(16, 3, activation="relu"),
+            layers.MaxPooling2D(),
+            layers.Conv2D(32, 3, activation="relu"),
+            layers.MaxPooling2D(),
+            layers.Flatten(),
+            layers.Dense(128, activation="relu"),
+            layers.Dense(10, dtype="float32"),  # Logits: a score for each digit, with no softmax.
+        ],
+        name="small_cnn",
+    )
+
+
+def new_model():
+    return nbhelpers.build_model(model) if model else small_cnn()
+
+
+def new_optimizer(total_steps):
+    # The rate falls to 0 along a cosine, which lets the last steps settle.
+    rate = keras.optimizers.schedules.CosineDecay(float(learning_rate), total_steps)
+    return keras.optimizers.Adam(rate)
+
+
+def new_metrics():
+    return [keras.metrics.SparseCategoricalAccuracy(name="accuracy")]
+
+
+loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+
+# %% [markdown]
+"""
+Before we train, the step must pass the test with this model and this loss.
+"""
+
+# %%
+real_batch = next(iter(validation_examples.batch(64, drop_remainder=True)))
+with_real_model = compare(loss, new_net=new_model, batch=real_batch)
+
+# %% [markdown]
+"""
+They agree closely and not exactly, because the numbers are added in another order. That gap grows over many steps. So
+compare weights after one step, and accuracy after many.
+
+## Scoring on the replicas
+
+Scoring has the same shape as training, without the tape. The batches are padded and weighted as in lesson 3. Metrics that
+were made in the scope add up the replicas' counts by themselves.
+"""
+
+
+# %% tags=["recipe", "scoring"]
+# Recipe: scoring.
+def make_scorer(strategy, net, loss, size):
+    with strategy.scope():
+        metrics = new_metrics()
+    shape = net.output_shape[1:-1]  # Of one example's losses: () for a classifier.
+
+    def test_step(inputs, labels, weights):
+        outputs = net(inputs, training=False)
+        for metric in metrics:
+            metric.update_state(labels, outputs, weights)
+        return loss(labels, outputs, weights) + sum(net.losses) / strategy.num_replicas_in_sync
+
+    @tf.function
+    def batch_loss(batch):
+        return strategy.reduce("SUM", strategy.run(test_step, args=batch), axis=None)
+
+    def score(examples):
+        real = len(examples)
+        rows = math.ceil(real / size) * size
+
+        def add_weights(row_numbers, batch):
+            weights = tf.where(row_numbers < real, rows / real, 0.0)
+            return *batch, tf.reshape(tf.repeat(weights, math.prod(shape)), (size, *shape))
+
+        numbered = examples.repeat().take(rows).enumerate()
+        padded = numbered.batch(size, drop_remainder=True).map(add_weights)
+        for metric in metrics:
+            metric.reset_state()
+        losses = [float(batch_loss(b)) for b in strategy.experimental_distribute_dataset(padded)]
+        return {"loss": sum(losses) / len(losses)} | {m.name: float(m.result()) for m in metrics}
+
+    return score
+
+
+# %% [markdown]
+"""
+## Train
+
+What remains of `fit` is two `for` loops. The optimizer has variables of its own, so we build it in the scope too.
+
+Nothing stops a loop of your own at a NaN, unless you write that line.
+"""
+
+# %% tags=["recipe", "training", "nbval-ignore-output"]
+# Recipe: train.
+history = test = None  # Until this run has finished.
+replica_count = strategy.num_replicas_in_sync
+usual_share = 256 // replica_count if hardware == "cpu" else 128
+size = batch_size or usual_share * replica_count
+assert size % replica_count == 0, (
+    f"batch_size={size} does not divide over {replica_count} replicas."
+)
+steps = steps_per_epoch or max(len(train_examples) // size, 1)
+used = {"batch_size": size, "steps_per_epoch": steps, "steps_per_execution": 1}
+used |= {"learning_rate": float(learning_rate), "seed": seed}
+print(used)
+
+keras.utils.set_random_seed(seed)
+batches = train_examples.shuffle(60_000, seed=seed).repeat().batch(size, drop_remainder=True)
+iterator = iter(strategy.experimental_distribute_dataset(batches.prefetch(tf.data.AUTOTUNE)))
+with strategy.scope():
+    net, optimizer, metrics = new_model(), new_optimizer(epochs * steps), new_metrics()
+    optimizer.build(net.trainable_variables)
+separate_seeds(strategy, net)
+step = make_step(strategy, net, optimizer, loss, metrics)
+score = make_scorer(strategy, net, loss, size)
+
+losses, seconds, reports = [], [], []
+for epoch in range(1, epochs + 1):
+    for metric in metrics:
+        metric.reset_state()
+    for _ in range(steps):
+        began = time.perf_counter()
+        losses.append(float(step(iterator)))  # Reading the value waits for the device.
+        seconds.append(time.perf_counter() - began)
+        assert math.isfinite(losses[-1]), "The loss is not finite. Lower learning_rate."
+
+    report = {"loss": np.mean(losses[-steps:])} | {m.name: float(m.result()) for m in metrics}
+    report |= {f"val_{name}": value for name, value in score(validation_examples).items()}
+    reports.append(report)
+    print(f"Epoch {epoch}:", ", ".join(f"{name} {value:.4f}" for name, value in report.items()))
+
+history = {name: [report[name] for report in reports] for name in reports[0]}
+
+# %% [markdown]
+"""
+Unlike `fit`, our loop has seen the loss of every single step.
+"""
+
+# %%
+assert history, "Training did not finish. Run its cell again."
+nbhelpers.plots.lines({"loss": dict(enumerate(losses, 1))}, "Training loss", "step", "loss")
+
+# %% [markdown]
+"""
+## Score once, and save
+
+A model that a loop of your own has trained is an ordinary Keras model, and it saves like one.
+"""
+
+# %% tags=["recipe", "saving", "nbval-ignore-output"]
+# Recipe: score and save.
+assert history, "Training did not finish. Run its cell again."
+test = score(test_examples)
+net.save(folder / "model.keras")
+print(f"On {len(test_examples):,} test examples:", {name: round(test[name], 4) for name in test})
 
 # %% [markdown]
 """
 ## Exercise
 
-Find the bugs in this step, which fits a line to some points. It gives the right weights on one CPU
-device. One mistake would stop it on a TPU, and the other would silently change what it learns
-there. The check takes one SGD step on logical CPU devices, and compares it with NumPy's.
+Find the two mistakes in this step, which fits a line to some points. It gives the right weights on one CPU device. One
+mistake would stop it on a TPU, and the other would silently change what it learns there. The check takes one SGD step
+on logical CPU devices, and compares it with NumPy's.
 """
 
 
@@ -270,8 +482,8 @@ there. The check takes one SGD step on logical CPU devices, and compares it with
 def mended_step(strategy, net, optimizer):
     def train_step(x, y):
         with tf.GradientTape() as tape:
-            loss = tf.reduce_mean((net(x)[:, 0] - y) ** 2)
-        optimizer.apply(tape.gradient(loss, net.trainable_variables), net.trainable_variables)
+            error = tf.reduce_mean((net(x)[:, 0] - y) ** 2)
+        optimizer.apply(tape.gradient(error, net.trainable_variables), net.trainable_variables)
 
     def step(batch):
         strategy.run(train_step, args=batch)
@@ -289,8 +501,8 @@ nbhelpers.exercises.check(mended_step)
 def mended_step(strategy, net, optimizer):
     def train_step(x, y):
         with tf.GradientTape() as tape:
-            loss = tf.nn.compute_average_loss((net(x)[:, 0] - y) ** 2)  # This replica's share.
-        optimizer.apply(tape.gradient(loss, net.trainable_variables), net.trainable_variables)
+            share = tf.reduce_mean((net(x)[:, 0] - y) ** 2) / strategy.num_replicas_in_sync
+        optimizer.apply(tape.gradient(share, net.trainable_variables), net.trainable_variables)
 
     @tf.function  # A TPU refuses an eager run.
     def step(batch):
@@ -305,96 +517,68 @@ nbhelpers.exercises.check(mended_step)
 </details>
 """
 
-# %% [markdown] tags=["recipe"]
+# %% [markdown] tags=["take-away"]
 """
-## The recipe
+## Take it with you
 
-A complete custom loop, with no help from the course. On a TPU, begin it with the first block of
-[lesson 1](01_connect.ipynb)'s recipe.
+The cells that begin with `# Recipe` are a complete program. To run it without the course:
+
+1. Begin a new notebook or script with [lesson 1](01_connect.ipynb)'s recipe, which must come before any other import.
+2. Add the two lines below, and then this lesson's parameters cell. Of its first six values, only `seed` is still used.
+3. Add the recipe's cells in order, and delete the two lines that mention `settings`.
 
 ```python
-import keras
-import tensorflow as tf
-import tensorflow_datasets as tfds
-from keras import layers
+from pathlib import Path
 
-if tf.config.list_physical_devices("TPU"):
-    resolver = tf.distribute.cluster_resolver.TPUClusterResolver(tpu="local")
-    tf.config.experimental_connect_to_cluster(resolver)
-    tf.tpu.experimental.initialize_tpu_system(resolver)
-    strategy = tf.distribute.TPUStrategy(resolver)
-else:
-    print("No TPU was found, so this runs on one ordinary device.")
-    strategy = tf.distribute.get_strategy()
-
-
-def scale(images, labels):
-    return tf.cast(images, tf.float32) / 255, tf.cast(labels, tf.int32)
-
-
-batch_size = 128 * strategy.num_replicas_in_sync
-batches = tfds.load("mnist", split="train", as_supervised=True).cache().shuffle(60_000).repeat()
-batches = batches.batch(batch_size, drop_remainder=True).map(scale).prefetch(tf.data.AUTOTUNE)
-iterator = iter(strategy.experimental_distribute_dataset(batches))
-
-with strategy.scope():
-    hidden = layers.Dense(256, "relu", kernel_regularizer=keras.regularizers.L2(1e-5))
-    model = keras.Sequential([keras.Input((28, 28, 1)), layers.Flatten(), hidden, layers.Dense(10)])
-    optimizer = keras.optimizers.Adam(3e-3)
-    optimizer.build(model.trainable_variables)
-    accuracy = keras.metrics.SparseCategoricalAccuracy()
-
-
-def train_step(images, labels):
-    with tf.GradientTape() as tape:
-        logits = model(images, training=True)
-        per_example = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
-        loss = tf.nn.compute_average_loss(per_example)  # This replica's share.
-        if model.losses:
-            loss += tf.nn.scale_regularization_loss(tf.add_n(model.losses))
-    optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
-    accuracy.update_state(labels, logits)
-    return loss
-
-
-@tf.function
-def distributed_step(iterator):
-    return strategy.reduce("SUM", strategy.run(train_step, args=next(iterator)), axis=None)
-
-
-for epoch in range(1, 4):
-    accuracy.reset_state()
-    for _ in range(100):
-        loss = distributed_step(iterator)
-    print(f"Epoch {epoch}: last loss {loss:.3f}, training accuracy {accuracy.result():.3f}")
+use_all_data, folder = True, Path()
 ```
-"""
 
-# %% [markdown]
-"""
+Then make it your own, here or there, by changing two cells.
+
+- **The data cell** must define `train_examples`, `validation_examples` and `test_examples`. Each yields single
+  (inputs, labels) pairs of fixed shapes, and knows its length. If `len` fails on yours, add
+  `.apply(tf.data.experimental.assert_cardinality(count))`.
+- **The model cell** must define `new_model`, `new_optimizer`, `new_metrics` and `loss`.
+
+For large examples, lower `batch_size` to fit the chip, and the training cell's shuffle buffer to fit the host.
+
+Whenever you change the step or the loss, paste them into this notebook, and run
+`compare(loss, new_net=new_model, batch=real_batch)` again.
+
 ## Takeaways
 
 - Gradients are summed over the replicas, so each replica returns its share of the loss.
-- Divide example losses by the global batch, and penalties by the number of replicas.
-- One SGD step on one device and on eight is a cheap, sharp test of a loop, if the model has no
-  batch normalisation or dropout.
+- Keras's loss objects return that share. Divide a mean of your own, and any penalty, by the number of replicas.
+- Clip the sum of the gradients, and give each replica its own random numbers.
+- One SGD step on one replica and on eight is a cheap, sharp test of a loop.
 
 Next: [5. Many steps in one call](05_multi_step.ipynb).
 """
 
 # %% tags=["bookkeeping"]
 # Bookkeeping: this run's figures go to results.json.
-warm = seconds[1:]
+assert test, "The model that was trained last has not been scored. Run that cell first."
 results = nbhelpers.save_results(
     settings,
-    plan,
-    mnist,
-    test,
+    **used,
+    model=net.name,
+    replicas=replica_count,
+    data=source,
+    train_examples=len(train_examples),
+    epochs=len(history["loss"]),
+    optimizer=type(optimizer).__name__,
     steps=optimizer.iterations.numpy(),
-    steps_per_execution=1,
-    examples_per_second=plan.batch_size * len(warm) / sum(warm) if warm else None,
-    history=dict(enumerate(losses, 1)),
-    replica_weight_gap=gap,
-    batch_norm_weight_gap=batch_norm_gap,
-    plain_mean_loss_ratio=wrong_loss / loss_on_one,
+    history=history,
+    validation_loss=history["val_loss"][-1],
+    validation_accuracy=history.get("val_accuracy", [None])[-1],
+    test_loss=test["loss"],
+    test_accuracy=test.get("accuracy"),
+    test_examples=len(test_examples),
+    examples_per_second=size / np.mean(seconds[1:]) if len(seconds) > 1 else None,
+    replica_weight_gap=with_real_model["gap"],
+    share_weight_gap=with_shares["gap"],
+    plain_mean_loss_ratio=with_plain_mean["loss"],
+    clipped_step_ratios={"shares": with_clipped_shares["step"], "sum": with_clipped_sum["step"]},
+    different_masks={"mirrored": masks_before, "separate": masks_after},
+    batch_norm_weight_gap=with_batch_norm["gap"],
 )

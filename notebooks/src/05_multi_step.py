@@ -2,287 +2,431 @@
 """
 # 5. Many steps in one call
 
-Lesson 4's loop returns to Python after every step. What does that cost, and what do you give up
-by staying on the device?
+Lesson 4's loop returns to Python after every step. Each of those calls has a fixed cost, and a TPU can finish a small
+step in less time than that. So the chip mostly sits idle.
 
 ![Two timelines. With one step in a call, the device is idle while the host prepares each call. With four steps in a call it waits once, and then runs them back to back.](diagrams/timeline.png)
 
-You will move the loop inside `tf.function`, avoid compiling it more than once, check that it
-learns the same weights, and time it. The `quick` preset takes under a minute on a CPU.
+You will move the loop inside `tf.function`, see two ways in which that goes wrong, and time the right one. Then you will
+train with it, and save the model. On a CPU that takes under a minute.
 """
 
 # %% tags=["parameters"]
-device = "auto"  # auto, tpu, gpu or cpu
-tpu_name = "local"  # Or a Cloud TPU's name, or its grpc:// address
-replicas = 8  # Logical CPU devices, used when there is no accelerator
-preset = "auto"  # quick (a sample), full (all the data) or auto (full on an accelerator)
-seed = 0  # The same seed repeats a CPU run
-output_dir = "outputs"  # Results go in a subfolder named after the lesson
-model = None  # small_cnn, mlp or wide_cnn; None takes the preset's
-epochs = None  # None takes the model's default, here and below
-steps_per_epoch = None  # Optimizer updates in an epoch
-batch_size = None  # The global batch, shared among the replicas
-learning_rate = None  # The optimizer's step size
-steps_per_execution = None  # Steps in one call to the device
+from typing import Optional
+
+device: str = "auto"  # auto, tpu, gpu or cpu
+tpu_name: str = "local"  # Or a Cloud TPU's name, or its grpc:// address
+replicas: int = 8  # Logical CPU devices, used when there is no accelerator
+preset: str = "auto"  # quick (a sample), full (all the data) or auto (full on an accelerator)
+seed: int = 0  # The same seed repeats a CPU run
+output_dir: str = "outputs"  # Results go in a subfolder named after the lesson
+model: Optional[str] = None  # None is the model on this page. Or name mlp or wide_cnn
+epochs: int = 3  # Rounds of training, each of steps_per_epoch steps
+steps_per_epoch: Optional[int] = None  # None is one pass over the training examples
+batch_size: Optional[int] = None  # The global batch. None is 128 a replica, or 256 in all on a CPU
+learning_rate: float = 0.005  # Adam's rate at the start
+steps_per_execution: int = 32  # The most steps in one call to the device
 
 # %% tags=["setup"]
 import nbhelpers
 
 settings = nbhelpers.start("05_multi_step", globals())  # Before Keras is imported.
 
-# %%
+# %% tags=["recipe", "connect"]
+# Recipe: connect.
 import math
 import time
-from functools import partial
+from importlib import metadata
 
 import keras
+import numpy as np
 import tensorflow as tf
+from keras import layers
 
-strategy = settings.connect()
-
-# %%
-mnist = nbhelpers.load_data("mnist", settings.preset)
-plan = nbhelpers.plan_training(settings, mnist, strategy.num_replicas_in_sync, for_fit=False)
-print(mnist, plan, sep="\n")
-
-batches = nbhelpers.training_batches(mnist.x_train, mnist.y_train, plan.batch_size, seed)
-distributed = strategy.experimental_distribute_dataset(batches)
+strategy = settings.connect()  # Lesson 1's recipe.
+hardware, use_all_data, folder = settings.device, settings.preset == "full", settings.folder
 
 # %% [markdown]
 """
-## The step, as before
+## Two mistakes: Python's loop, and Python's number
 
-This is lesson 4's step without the extras. We will compare two loops on one model, so `restart` puts
-the weights, the optimizer and the data back to the beginning.
+`tf.function` runs your Python once to trace it into a graph. A TPU then has to compile that graph, which for a real model
+takes from seconds to minutes. So we want one small graph, whatever the number of steps.
+
+Here are three ways to write a loop of `count` steps. We call each with 10, 20 and 30, and count how often the step is
+copied into a graph.
 """
 
+
 # %%
-keras.utils.set_random_seed(seed)
-with strategy.scope():
-    net, optimizer = nbhelpers.build_model(plan.model), plan.new_optimizer()
-    optimizer.build(net.trainable_variables)
-initial = [(variable, variable.numpy()) for variable in net.variables + optimizer.variables]
+def traces_of(name, make_range, convert):
+    copies = []
+
+    @tf.function
+    def loop(count):
+        for _ in make_range(count):
+            copies.append("step")  # Python runs only while tracing.
+
+    for count in (10, 20, 30):
+        loop(convert(count))
+    traces = loop.experimental_get_tracing_count()
+    print(f"{name:27} graphs: {traces}, copies of the step: {len(copies)}")
+    return traces
 
 
-def restart():
-    for variable, value in initial:
-        variable.assign(value)
-    return iter(distributed)
-
-
-def train_step(images, labels):
-    with tf.GradientTape() as tape:
-        logits = net(images, training=True)
-        per_example = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
-        loss = tf.nn.compute_average_loss(per_example)
-    optimizer.apply(tape.gradient(loss, net.trainable_variables), net.trainable_variables)
-    return loss
-
+traces_of("range(a Python number)", range, int)
+traces = {
+    "Python numbers": traces_of("tf.range(a Python number)", tf.range, int),
+    "tensors": traces_of("tf.range(a tensor)", tf.range, tf.constant),
+}
 
 # %% [markdown]
 """
+Python's `range` pastes in a copy of the step for every pass. `tf.range` becomes one loop op, with one copy. But a Python
+number is baked into the graph, so each new count is still traced and compiled again. A tensor is an input, so one graph
+serves every count.
+
 ## The loop, inside the graph
 
-`tf.function` runs your Python once to trace it into a graph. A loop over `tf.range` becomes
-one loop op in that graph. A loop over a Python number, such as `range(50)`, would paste in a copy of
-the step for every pass.
+`make_train_step` is what one replica did in lesson 4. `make_loop` is new. A value that a graph's loop carries from pass
+to pass must begin as a tensor, as `total` does.
 """
 
 
-# %%
-@tf.function
-def one_step(iterator):
-    return strategy.reduce("SUM", strategy.run(train_step, args=next(iterator)), axis=None)
+# %% tags=["recipe", "loop"]
+# Recipe: the loop.
+def make_train_step(strategy, net, optimizer, loss, metrics=()):
+    def train_step(inputs, labels):
+        with tf.GradientTape() as tape:
+            outputs = net(inputs, training=True)
+            share = loss(labels, outputs) + sum(net.losses) / strategy.num_replicas_in_sync
+        gradients = tape.gradient(share, net.trainable_variables)
+        optimizer.apply(gradients, net.trainable_variables)
+        for metric in metrics:
+            metric.update_state(labels, outputs)
+        return share
+
+    return train_step
 
 
-@tf.function
-def many_steps(iterator, count):
-    total = tf.constant(0.0)
-    for _ in tf.range(count):
-        shares = strategy.run(train_step, args=next(iterator))
-        total += strategy.reduce("SUM", shares, axis=None)
-    return total / tf.cast(count, tf.float32)
+def make_loop(strategy, train_step):
+    @tf.function
+    def many_steps(iterator, count):
+        total = tf.constant(0.0)
+        for _ in tf.range(count):
+            shares = strategy.run(train_step, args=next(iterator))
+            total += strategy.reduce("SUM", shares, axis=None)
+        return total
+
+    return many_steps
 
 
 # %% [markdown]
 """
-Before timing anything, check that it is the same computation: five steps in one call, against
-five calls of one step.
+## What a call costs
+
+A CPU is so slow at a real model's arithmetic that the cost of a call would be lost in it. To see what a TPU sees, we need
+a step that is as light for a CPU as ours is for a TPU. So we use one dense layer, on random numbers.
+
+Without a TPU we also use TensorFlow's default strategy, which has a single device. A `MirroredStrategy` takes longer to hand
+out a batch than so light a step takes to run.
 """
 
 # %%
-many_steps(restart(), tf.constant(5))
-weights_from_one_call = net.get_weights()
+racer = strategy if hardware == "tpu" else tf.distribute.get_strategy()
+rows = np.random.default_rng(seed).normal(size=(8 * racer.num_replicas_in_sync, 784))
+rows = rows.astype("float32")
+light_batches = tf.data.Dataset.from_tensors((rows, rows[:, :10])).repeat()
+light_iterator = iter(racer.experimental_distribute_dataset(light_batches))
 
-iterator = restart()
+
+def new_light_model(**options):
+    keras.utils.set_random_seed(seed)
+    with racer.scope():
+        light = keras.Sequential([keras.Input((784,)), layers.Dense(10)])
+        light.compile("sgd", keras.losses.MeanSquaredError(), jit_compile=False, **options)
+        light.optimizer.build(light.trainable_variables)
+    return light
+
+
+def loop_for(light):
+    return make_loop(racer, make_train_step(racer, light, light.optimizer, light.loss))
+
+
+# %% [markdown]
+"""
+Before timing anything, check that it is the same computation. Five steps in one call must give the weights that five calls
+of one step give.
+"""
+
+# %%
+at_once, one_by_one = new_light_model(), new_light_model()
+loop_for(at_once)(light_iterator, tf.constant(5))
+light_loop = loop_for(one_by_one)
 for _ in range(5):
-    one_step(iterator)
+    light_loop(light_iterator, tf.constant(1))
 
-gap = nbhelpers.largest_difference(weights_from_one_call, net.get_weights())
+pairs = zip(at_once.get_weights(), one_by_one.get_weights(), strict=True)
+gap = max(np.abs(first - second).max() for first, second in pairs)
 print("Every weight agrees to 1e-5:", gap < 1e-5)
 
 # %% [markdown]
 """
-## Pass the count as a tensor
+Now we time 256 steps, with more and more of them in each call. `fit` runs the same race, because its
+**`steps_per_execution`** builds a loop like ours.
 
-Why `tf.constant(5)` and not `5`? A Python number is baked into the graph, so every new value is
-traced again, and on a TPU compiled again. A tensor is an input. Tracing our step takes seconds,
-so we count traces on a toy.
-"""
-
-
-# %%
-def add_up(count):
-    total = 0
-    for number in tf.range(count):
-        total += number
-    return total
-
-
-traces = {}
-for kind, convert in (("Python numbers", int), ("tensors", tf.constant)):
-    traced = tf.function(add_up)
-    for count in (10, 20, 30):
-        traced(convert(count))
-    traces[kind] = traced.experimental_get_tracing_count()
-    print(f"Three counts as {kind}: {traces[kind]} trace(s)")
-
-# %% [markdown]
-"""
-## How many steps in a call?
-
-Now we can try any count without tracing again. As in lesson 3, a CPU's slow arithmetic would hide
-the cost of a call, so we time the same loop around a light step: one dense layer, and on a CPU
-the default strategy, which has a single device. A `MirroredStrategy` would hide the cost too, even
-with one replica: handing a batch to its replicas takes longer than so light a step.
+A call to a TPU only *queues* the work and returns, so a clock that stops then has timed nothing. Read a result first, which
+waits for the device. The runners take turns and keep their best times, so that neither the first round's compiling nor
+another program decides the race.
 """
 
 # %%
-racer = tf.distribute.get_strategy() if settings.device == "cpu" else strategy
-light_size = 8 * racer.num_replicas_in_sync
-light_batches = nbhelpers.training_batches(mnist.x_train, mnist.y_train, light_size, seed)
-light_batches = light_batches.take(50).cache().repeat()
-light_iterator = iter(racer.experimental_distribute_dataset(light_batches))
-
-with racer.scope():
-    light = keras.Sequential(
-        [keras.Input((28, 28, 1)), keras.layers.Flatten(), keras.layers.Dense(10)]
-    )
-    sgd = keras.optimizers.SGD(0.01)
-    sgd.build(light.trainable_variables)
+counts = (1, 4, 16, 64)
+light_models = {count: new_light_model(steps_per_execution=count) for count in counts}
 
 
-def light_step(images, labels):
-    with tf.GradientTape() as tape:
-        per_example = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, light(images))
-        loss = tf.nn.compute_average_loss(per_example)
-    sgd.apply(tape.gradient(loss, light.trainable_variables), light.trainable_variables)
-    return loss
-
-
-@tf.function
-def light_steps(iterator, count):
-    loss = tf.constant(0.0)
-    for _ in tf.range(count):
-        loss = racer.reduce("SUM", racer.run(light_step, args=next(iterator)), axis=None)
-    return loss
-
-
-# %% [markdown]
-"""
-Every measurement trains 1,024 steps. A call to a TPU only *queues* the work and returns, so a clock
-that stops then has timed nothing. `time_call` reads the result first, which waits for the device.
-
-`fit` runs the same race on a copy of the model, with each count as its `steps_per_execution`. All
-take turns, and each keeps its best time.
-"""
-
-
-# %%
 def with_our_loop(count):
-    for _ in range(1024 // count):
-        loss = light_steps(light_iterator, tf.constant(count))
-    return loss
+    for _ in range(256 // count):
+        float(light_loop(light_iterator, tf.constant(count)))
 
 
-def with_fit(copy):
-    return copy.fit(light_batches, steps_per_epoch=1024, shuffle=False, verbose=0).history
+def with_fit(count):
+    light_models[count].fit(light_batches, steps_per_epoch=256, shuffle=False, verbose=0)
 
 
-runners = {}
-for count in (1, 4, 16, 64, 256):
-    with racer.scope():
-        copy = keras.models.clone_model(light)
-        cross_entropy = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-        copy.compile("sgd", cross_entropy, steps_per_execution=count)
-    runners["our loop", count] = partial(with_our_loop, count)
-    runners["fit", count] = partial(with_fit, copy)
-
-microseconds = {"our loop": {}, "fit": {}}
+microseconds = {way: dict.fromkeys(counts, math.inf) for way in ("our loop", "fit")}
 for _ in range(3):
-    for (way, count), runner in runners.items():
-        this_time = 1e6 * nbhelpers.time_call(runner) / 1024
-        microseconds[way][count] = min(microseconds[way].get(count, math.inf), this_time)
+    for count in counts:
+        for way, runner in (("our loop", with_our_loop), ("fit", with_fit)):
+            began = time.perf_counter()
+            runner(count)
+            this_time = 1e6 * (time.perf_counter() - began) / 256
+            microseconds[way][count] = min(microseconds[way][count], this_time)
 
 title = "A light step, by the steps in a call"
 nbhelpers.plots.lines(microseconds, title, "steps in a call", "microseconds a step", log="x")
 
 # %% [markdown]
 """
-Each call has a fixed cost, which its steps share. So the time falls steeply at first, and then
-levels off at the cost of the step itself. A few dozen steps in a call win nearly all there is to
-win, and the faster the device, the more that is.
+The steps of a call share its fixed cost. So the time falls steeply at first, and then levels off at the cost of the step
+itself. A few dozen steps in a call win nearly all that there is to win.
+[TensorFlow's TPU guide](https://www.tensorflow.org/guide/tpu) reports the same on a real TPU, where its convolutional
+network goes from 24 ms a step to 10 ms with 50 steps in a call.
 
-`fit` pays more for a call, because it also runs its callbacks. With many steps in a call the two
-come close, since `fit` then runs a loop like ours. So write your own for control, and not for speed.
+`fit` pays more for a call, because it also runs its callbacks. With many steps in a call the two come close. So write your
+own loop for control, and not for speed.
 
-## Train
+## Optional: what a TPU's compiler adds
 
-We train *up to* an absolute step and shorten the last call, so the total is exact whatever the
-count. That habit also makes resuming easy, as [lesson 11](11_checkpoints.ipynb) shows.
+Once the calls are cheap, the next cost is in the many small ops. Adam's update is about a dozen of them, and each makes its
+own pass through the weights in memory. XLA **fuses** such ops into one pass.
+
+On a TPU, XLA compiles the whole step, so you get that without asking. Run the next cell, but read it only if you want faster
+trial runs on a CPU, where `jit_compile=True` asks for XLA. [Measurements](../docs/measurements.md#training-speed) has the gain.
+
+On a CPU, XLA is slow at convolutions, and cannot add up several replicas' gradients. In those cases we give it only the
+optimizer's updates. We leave out small variables, for which compiling takes longer than it saves.
 """
 
-# %% tags=["nbval-ignore-output"]
-iterator, step, losses, finished_at = restart(), 0, {}, {}
-while step < plan.steps:
-    count = min(plan.steps_per_execution, plan.steps - step)
-    loss = many_steps(iterator, tf.constant(count))
-    step += count
-    losses[step] = float(loss)
-    finished_at[step] = time.perf_counter()
 
-test = nbhelpers.score(nbhelpers.predict(net, mnist.x_test, scale_pixels=True), mnist.y_test)
-print("Test", test)
-nbhelpers.plots.lines({"loss": losses}, "Training loss: one point a call", "step", "mean loss")
+# %% tags=["recipe", "fusing"]
+# Recipe: fusing.
+def fused_on_a_cpu(train_step, net, optimizer):
+    if hardware != "cpu" or any(metadata.distributions(name="tensorflow-tpu")):
+        return train_step  # TensorFlow's build for TPUs has no XLA for the CPU.
+
+    has_convolutions = any(weight.ndim > 2 for weight in net.weights)
+    if net.distribute_strategy.num_replicas_in_sync == 1 and not has_convolutions:
+        return tf.function(train_step, jit_compile=True)
+
+    update = optimizer.update_step
+
+    def fused_update(gradient, variable, rate):
+        is_large = variable.shape.num_elements() > 20_000
+        # A new function for each variable, or variables of one shape would share a graph.
+        apply = tf.function(update, jit_compile=True) if is_large else update
+        apply(tf.convert_to_tensor(gradient), variable, tf.convert_to_tensor(rate))
+
+    optimizer.update_step = fused_update
+    return train_step
+
+
+# %% [markdown]
+"""
+## The real data and model
+
+These two cells are the same as in lessons 3 and 4.
+"""
+
+# %% tags=["recipe", "data"]
+# Recipe: the data.
+if use_all_data:
+    import tensorflow_datasets as tfds
+
+    examples, test_examples = tfds.load("mnist", split=["train", "test"], as_supervised=True)
+    source = "mnist (TFDS)"
+else:
+    sample = nbhelpers.load_data("mnist")
+    examples = tf.data.Dataset.from_tensor_slices((sample.x_train, sample.y_train))
+    test_examples = tf.data.Dataset.from_tensor_slices((sample.x_test, sample.y_test))
+    source = sample.label
+
+
+def scale(image, label):
+    return tf.cast(image, tf.float32) / 255, tf.cast(label, tf.int32)
+
+
+train_examples = examples.skip(1024).map(scale).cache()
+validation_examples = examples.take(1024).map(scale).cache()
+test_examples = test_examples.map(scale)
+print(f"{source}: {len(train_examples):,} images to train on")
+
+
+# %% tags=["recipe", "model"]
+# Recipe: the model.
+def small_cnn():
+    return keras.Sequential(
+        [
+            keras.Input((28, 28, 1)),
+            layers.Conv2D(16, 3, activation="relu"),
+            layers.MaxPooling2D(),
+            layers.Conv2D(32, 3, activation="relu"),
+            layers.MaxPooling2D(),
+            layers.Flatten(),
+            layers.Dense(128, activation="relu"),
+            layers.Dense(10, dtype="float32"),  # Logits: a score for each digit, with no softmax.
+        ],
+        name="small_cnn",
+    )
+
+
+def new_model():
+    return nbhelpers.build_model(model) if model else small_cnn()
+
+
+def new_optimizer(total_steps):
+    # The rate falls to 0 along a cosine, which lets the last steps settle.
+    rate = keras.optimizers.schedules.CosineDecay(float(learning_rate), total_steps)
+    return keras.optimizers.Adam(rate)
+
+
+def new_metrics():
+    return [keras.metrics.SparseCategoricalAccuracy(name="accuracy")]
+
+
+loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+
+# %% [markdown]
+"""
+Lessons 3 and 4 scored on the replicas, which needed padding. For a small model there is a simpler way. Copy the weights to
+a model on the host's CPU, which takes a short last batch without complaint.
+"""
+
+
+# %% tags=["recipe", "scoring"]
+# Recipe: scoring.
+def make_scorer(net, loss):
+    with tf.device("/CPU:0"):
+        copy = keras.models.clone_model(net)
+        copy.compile(loss=loss, metrics=new_metrics(), jit_compile=False)
+
+    def score(examples):
+        with tf.device("/CPU:0"):
+            copy.set_weights(net.get_weights())
+            return copy.evaluate(examples.batch(256), verbose=0, return_dict=True)
+
+    return score
+
+
+# %% [markdown]
+"""
+## Train
+
+Our loop can do one thing that `fit` cannot. It shortens the last call of an epoch, so the count need not divide the epoch,
+and the total is still exact. With the same parameters, the figures should be lesson 4's.
+"""
+
+# %% tags=["recipe", "training", "nbval-ignore-output"]
+# Recipe: train.
+history = test = None  # Until this run has finished.
+replica_count = strategy.num_replicas_in_sync
+usual_share = 256 // replica_count if hardware == "cpu" else 128
+size = batch_size or usual_share * replica_count
+assert size % replica_count == 0, (
+    f"batch_size={size} does not divide over {replica_count} replicas."
+)
+steps = steps_per_epoch or max(len(train_examples) // size, 1)
+steps_in_a_call = min(steps_per_execution, steps)
+used = {"batch_size": size, "steps_per_epoch": steps, "steps_per_execution": steps_in_a_call}
+used |= {"learning_rate": float(learning_rate), "seed": seed}
+print(used)
+
+keras.utils.set_random_seed(seed)
+batches = train_examples.shuffle(60_000, seed=seed).repeat().batch(size, drop_remainder=True)
+iterator = iter(strategy.experimental_distribute_dataset(batches.prefetch(tf.data.AUTOTUNE)))
+with strategy.scope():
+    net, optimizer, metrics = new_model(), new_optimizer(epochs * steps), new_metrics()
+    optimizer.build(net.trainable_variables)
+train_step = make_train_step(strategy, net, optimizer, loss, metrics)
+many_steps = make_loop(strategy, fused_on_a_cpu(train_step, net, optimizer))
+score = make_scorer(net, loss)
+
+seconds, reports = [], []
+for epoch in range(1, epochs + 1):
+    for metric in metrics:
+        metric.reset_state()
+    total, began = 0.0, time.perf_counter()
+    for done in range(0, steps, steps_in_a_call):
+        count = min(steps_in_a_call, steps - done)
+        total += float(many_steps(iterator, tf.constant(count)))
+        assert math.isfinite(total), "The loss is not finite. Lower learning_rate."
+    seconds.append(time.perf_counter() - began)
+
+    report = {"loss": total / steps} | {m.name: float(m.result()) for m in metrics}
+    report |= {f"val_{name}": value for name, value in score(validation_examples).items()}
+    reports.append(report)
+    print(f"Epoch {epoch}:", ", ".join(f"{name} {value:.4f}" for name, value in report.items()))
+
+history = {name: [report[name] for report in reports] for name in reports[0]}
 
 # %%
-print(f"Trained {int(optimizer.iterations.numpy())} steps.")
+assert history, "Training did not finish. Run its cell again."
+calls = [min(steps_in_a_call, steps - done) for done in range(0, steps, steps_in_a_call)]
+print(f"Trained {int(optimizer.iterations.numpy())} steps, with calls of {calls} in each epoch.")
 print(f"many_steps was traced {many_steps.experimental_get_tracing_count()} time(s) in all.")
 
 # %% [markdown]
 """
 ## What you gave up
 
-Compare that chart with lesson 4's, which had a point for every step. Inside a call there is no
-Python:
+Lesson 4 could chart the loss of every step. Here we see one total for each call, because inside a call there is no Python.
 
 - Logging, saving and early stopping wait until the call ends, and so does the news of a NaN.
 - `print` runs only while tracing, and a debugger cannot stop in the loop.
-- Anything that changes from step to step must be TensorFlow ops. Keras's learning-rate schedules
-  are.
+- Anything that changes from step to step must be made of TensorFlow ops. Keras's learning-rate schedules are.
 
-So start with 50 steps in a call, and take fewer if that makes a call last more than a second or two.
-That keeps most of the speed and most of the control. Later lessons
-use this loop as `nbhelpers.train`.
+So start with a few dozen steps in a call, and take fewer if that makes a call last more than a second or two. That keeps most of the
+speed and most of the control.
+
+## Score once, and save
+
+The next lesson can take this file to a server.
 """
+
+# %% tags=["recipe", "saving", "nbval-ignore-output"]
+# Recipe: score and save.
+assert history, "Training did not finish. Run its cell again."
+test = score(test_examples)
+net.save(folder / "model.keras")
+print(f"On {len(test_examples):,} test examples:", {name: round(test[name], 4) for name in test})
 
 # %% [markdown]
 """
 ## Exercise
 
-A mean can hide a single bad step, so a colleague reports the *worst* loss of every `count` steps.
-But their loop is in Python. Move it into the graph, so that `run` is itself a `tf.function`, traced
-once for all counts. `count` arrives as a tensor, and the losses are never negative.
+A total can hide a single bad step, so a colleague reports the *worst* loss of every `count` steps. But their loop is in
+Python. Move it into the graph, so that `run` is itself a `tf.function`, traced once for all counts. `count` arrives as a
+tensor, and the losses are never negative.
 """
 
 
@@ -323,81 +467,38 @@ nbhelpers.exercises.check(worst_of_many)
 </details>
 """
 
-# %% [markdown] tags=["recipe"]
+# %% [markdown] tags=["take-away"]
 """
-## The recipe
+## Take it with you
 
-Lesson 4's recipe, with the loop on the device. Only the last two blocks differ. On a TPU, begin it
-with the first block of [lesson 1](01_connect.ipynb)'s recipe.
+The cells that begin with `# Recipe` are a complete program. To run it without the course:
+
+1. Begin a new notebook or script with [lesson 1](01_connect.ipynb)'s recipe, which must come before any other import.
+2. Add the two lines below, and then this lesson's parameters cell. Of its first six values, only `seed` is still used.
+3. Add the recipe's cells in order, and delete the two lines that mention `settings`.
 
 ```python
-import keras
-import tensorflow as tf
-import tensorflow_datasets as tfds
-from keras import layers
+from pathlib import Path
 
-if tf.config.list_physical_devices("TPU"):
-    resolver = tf.distribute.cluster_resolver.TPUClusterResolver(tpu="local")
-    tf.config.experimental_connect_to_cluster(resolver)
-    tf.tpu.experimental.initialize_tpu_system(resolver)
-    strategy = tf.distribute.TPUStrategy(resolver)
-else:
-    print("No TPU was found, so this runs on one ordinary device.")
-    strategy = tf.distribute.get_strategy()
-
-
-def scale(images, labels):
-    return tf.cast(images, tf.float32) / 255, tf.cast(labels, tf.int32)
-
-
-batch_size = 128 * strategy.num_replicas_in_sync
-batches = tfds.load("mnist", split="train", as_supervised=True).cache().shuffle(60_000).repeat()
-batches = batches.batch(batch_size, drop_remainder=True).map(scale).prefetch(tf.data.AUTOTUNE)
-iterator = iter(strategy.experimental_distribute_dataset(batches))
-
-with strategy.scope():
-    hidden = layers.Dense(256, "relu", kernel_regularizer=keras.regularizers.L2(1e-5))
-    model = keras.Sequential([keras.Input((28, 28, 1)), layers.Flatten(), hidden, layers.Dense(10)])
-    optimizer = keras.optimizers.Adam(3e-3)
-    optimizer.build(model.trainable_variables)
-    accuracy = keras.metrics.SparseCategoricalAccuracy()
-
-
-def train_step(images, labels):
-    with tf.GradientTape() as tape:
-        logits = model(images, training=True)
-        per_example = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
-        loss = tf.nn.compute_average_loss(per_example)  # This replica's share.
-        if model.losses:
-            loss += tf.nn.scale_regularization_loss(tf.add_n(model.losses))
-    optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
-    accuracy.update_state(labels, logits)
-    return loss
-
-
-@tf.function
-def many_steps(iterator, count):
-    total = tf.constant(0.0)
-    for _ in tf.range(count):
-        total += strategy.reduce("SUM", strategy.run(train_step, args=next(iterator)), axis=None)
-    return total / tf.cast(count, tf.float32)
-
-
-step, last_step = 0, 320
-while step < last_step:
-    count = min(50, last_step - step)
-    accuracy.reset_state()
-    loss = many_steps(iterator, tf.constant(count))  # A tensor, so that it is traced once.
-    step += count
-    print(f"Step {step}: mean loss {loss:.3f}, training accuracy {accuracy.result():.3f}")
+use_all_data, folder = True, Path()
 ```
-"""
 
-# %% [markdown]
-"""
+Then make it your own, here or there, by changing two cells.
+
+- **The data cell** must define `train_examples`, `validation_examples` and `test_examples`. Each yields single
+  (inputs, labels) pairs of fixed shapes, and knows its length. If `len` fails on yours, add
+  `.apply(tf.data.experimental.assert_cardinality(count))`.
+- **The model cell** must define `new_model`, `new_optimizer`, `new_metrics` and `loss`.
+
+For large examples, lower `batch_size` to fit the chip, and the training cell's shuffle buffer to fit the host.
+
+Two of [lesson 4](04_custom_loop.ipynb)'s cures may belong here too. If your model has dropout, call
+`separate_seeds(strategy, net)` just after the scope. If you clip, derive `ClipsTheSum` from Adam, and return one from
+`new_optimizer`.
+
 ## Takeaways
 
-- `tf.range` around `strategy.run` is what `steps_per_execution` does for `fit`.
+- A loop over `tf.range`, around `strategy.run`, is what `steps_per_execution` does for `fit`.
 - Pass counts as tensors, and count your traces.
 - Read a result before you stop a timer.
 
@@ -406,18 +507,26 @@ Next: [6. Predict on a CPU](06_cpu_inference.ipynb).
 
 # %% tags=["bookkeeping"]
 # Bookkeeping: this run's figures go to results.json.
-first = min(finished_at)  # Speed is counted from the end of the first call.
-warm_seconds = finished_at[step] - finished_at[first]
+assert test, "The model that was trained last has not been scored. Run that cell first."
 results = nbhelpers.save_results(
     settings,
-    plan,
-    mnist,
-    test,
+    **used,
+    model=net.name,
+    replicas=replica_count,
+    data=source,
+    train_examples=len(train_examples),
+    epochs=len(history["loss"]),
+    optimizer=type(optimizer).__name__,
     steps=optimizer.iterations.numpy(),
-    examples_per_second=(step - first) * plan.batch_size / warm_seconds if warm_seconds else None,
+    history=history,
+    validation_loss=history["val_loss"][-1],
+    validation_accuracy=history.get("val_accuracy", [None])[-1],
+    test_loss=test["loss"],
+    test_accuracy=test.get("accuracy"),
+    test_examples=len(test_examples),
+    examples_per_second=size * steps / np.mean(seconds[1:]) if len(seconds) > 1 else None,
     light_step_microseconds=microseconds["our loop"],
     fit_microseconds=microseconds["fit"],
-    history=losses,
     loop_weight_gap=gap,
     traces=traces | {"many_steps": many_steps.experimental_get_tracing_count()},
 )

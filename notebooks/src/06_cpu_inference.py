@@ -2,36 +2,33 @@
 """
 # 6. Predict on a CPU
 
-Suppose that you have trained on a TPU, with large batches. Your server has no TPU, and gets one image at a time. How
-does the model make the trip?
+You have trained on a TPU, with large batches of scaled pixels. Your server has no TPU, and gets raw images one at a time.
+How does the model make the trip?
 
-You will save a trained model, load it on the CPU, export it for a server, and prove
-the export in a fresh process. The `quick` preset takes under a minute on a CPU.
+You will load a model on the CPU, see two ways in which it fails a server, and mend them. Then you will export it in two
+formats, and prove and time both in a fresh process. On a CPU that takes under a minute.
 
-**Both routes take this lesson, with the same cells. On the JAX route, set `backend` to `"jax"`**, here
-and in later lessons that have that parameter. Left at `"auto"`, it is TensorFlow, as in the stored
-outputs, except on Colab's and Kaggle's TPUs, where it is JAX. So on the TensorFlow route on Kaggle, set it
-to `"tensorflow"`. To change it, restart the kernel.
-
-`settings.connect()` returns what spreads the work over the devices, which these lessons call the
-**strategy**. On JAX it is a `DataParallel`. On either backend, we build and train inside its `scope()`,
-which puts a copy of the model on every device.
+**To serve a model that you have trained, set `model_file`**, for example to `"outputs/05_multi_step/model.keras"`, and run
+all the cells. Without one, the lesson trains its own. Every cell works on either backend, so on the JAX shortcut set `backend` to `"jax"`.
 """
 
 # %% tags=["parameters"]
-backend = "auto"  # tensorflow, jax or auto (JAX beside a TPU that TensorFlow cannot drive)
-device = "auto"  # auto, tpu, gpu or cpu
-tpu_name = "local"  # Or a Cloud TPU's name, or its grpc:// address
-replicas = 8  # Logical CPU devices, used when there is no accelerator
-preset = "auto"  # quick (a sample), full (all the data) or auto (full on an accelerator)
-seed = 0  # The same seed repeats a CPU run
-output_dir = "outputs"  # Results go in a subfolder named after the lesson
-model = None  # small_cnn, mlp or wide_cnn; None takes the preset's
-epochs = None  # None takes the model's default, here and below
-steps_per_epoch = None  # Optimizer updates in an epoch
-batch_size = None  # The global batch, shared among the replicas
-learning_rate = None  # The optimizer's step size
-steps_per_execution = None  # Steps in one call to the device
+from typing import Optional
+
+model_file: Optional[str] = None  # A .keras file to serve. None trains a model here
+backend: str = "auto"  # tensorflow, jax or auto (JAX beside a TPU that TensorFlow cannot drive)
+device: str = "auto"  # auto, tpu, gpu or cpu
+tpu_name: str = "local"  # Or a Cloud TPU's name, or its grpc:// address
+replicas: int = 8  # Logical CPU devices, used when there is no accelerator
+preset: str = "auto"  # quick (a sample), full (all the data) or auto (full on an accelerator)
+seed: int = 0  # The same seed repeats a CPU run
+output_dir: str = "outputs"  # Results go in a subfolder named after the lesson
+model: Optional[str] = None  # None is the model on this page. Or name mlp or wide_cnn
+epochs: int = 3  # Rounds of training, each of steps_per_epoch steps
+steps_per_epoch: Optional[int] = None  # None is one pass over the training examples
+batch_size: Optional[int] = None  # The global batch. None is 128 a replica, or 256 in all on a CPU
+learning_rate: float = 0.005  # Adam's rate at the start
+steps_per_execution: int = 1  # The most steps in one call. On a TPU, try 50
 
 # %% tags=["setup"]
 import nbhelpers
@@ -40,163 +37,333 @@ settings = nbhelpers.start("06_cpu_inference", globals())  # Before Keras is imp
 
 # %%
 import json
-from dataclasses import replace
+import os
+import subprocess
+import sys
 
 import keras
 import numpy as np
+import tensorflow as tf
+from keras import layers
 
-strategy = settings.connect()
-
-# %%
-mnist = nbhelpers.load_data("mnist", settings.preset)
-plan = nbhelpers.plan_training(settings, mnist, strategy.num_replicas_in_sync)
-if settings.device == "cpu" and steps_per_execution is None:
-    plan = replace(plan, steps_per_execution=1)  # On a CPU, more would slow JAX's convolutions.
-print(mnist, plan, sep="\n")
+folder = settings.folder
 
 # %% [markdown]
 """
-## Train, and save
+## The data
 
-We train as before, and save in the usual way. The file holds one copy of each weight, and nothing about
-the devices that trained it.
+This time we keep the images as they would reach a server, with one byte for each pixel. As in lessons 3 to 5, the first 1,024
+training images are held out for validation, and we make all our checks on those.
 """
 
-# %% tags=["nbval-ignore-output"]
-keras.utils.set_random_seed(seed)
-timer = nbhelpers.EpochTimer(plan.batch_size)
-with strategy.scope():
-    net = nbhelpers.build_model(plan.model)
-    net.compile(
-        plan.new_optimizer(),
-        keras.losses.SparseCategoricalCrossentropy(from_logits=True),
-        steps_per_execution=plan.steps_per_execution,
+# %%
+if settings.preset == "full":
+    import tensorflow_datasets as tfds
+
+    splits = tfds.load("mnist", split=["train", "test"], as_supervised=True, batch_size=-1)
+    (x_train, y_train), (x_test, y_test) = tfds.as_numpy(splits)
+    source = "mnist (TFDS)"
+else:
+    sample = nbhelpers.load_data("mnist")
+    x_train, y_train, x_test, y_test = sample.x_train, sample.y_train, sample.x_test, sample.y_test
+    source = sample.label
+
+(pixels, x_train), (labels, y_train) = np.split(x_train, [1024]), np.split(y_train, [1024])
+scaled = pixels / np.float32(255)
+print(f"{source}: pixels are {pixels.dtype}, from {pixels.min()} to {pixels.max()}")
+
+# %% [markdown]
+"""
+## A model to serve
+
+With no `model_file`, we train lesson 3's model here, in a shortened form. `settings.connect()` returns the **strategy**, which
+spreads the work over the devices. On JAX that is a `DataParallel`, and it has a `scope()` too.
+"""
+
+
+# %% tags=["model"]
+def small_cnn():
+    return keras.Sequential(
+        [
+            keras.Input((28, 28, 1)),
+            layers.Conv2D(16, 3, activation="relu"),
+            layers.MaxPooling2D(),
+            layers.Conv2D(32, 3, activation="relu"),
+            layers.MaxPooling2D(),
+            layers.Flatten(),
+            layers.Dense(128, activation="relu"),
+            layers.Dense(10, dtype="float32"),  # Logits: a score for each digit, with no softmax.
+        ],
+        name="small_cnn",
     )
-    net.fit(
-        nbhelpers.training_batches(mnist.x_train, mnist.y_train, plan.batch_size, seed),
-        epochs=plan.epochs,
-        steps_per_epoch=plan.steps_per_epoch,
-        shuffle=False,
-        callbacks=[timer],
-        verbose=2,
-    )
-net.save(settings.folder / "digits.keras")
+
+
+# %% tags=["training", "nbval-ignore-output"]
+trained_file = test = None  # Until this cell has finished.
+if model_file:
+    used = {"steps": 0, "seed": seed}
+    trained_file = os.path.expanduser(model_file)
+    print("Nothing to train.")
+else:
+    strategy = settings.connect()
+    count = strategy.num_replicas_in_sync
+    size = batch_size or count * (256 // count if settings.device == "cpu" else 128)
+    assert size % count == 0, f"batch_size={size} does not divide over {count} replicas."
+    steps = steps_per_epoch or max(len(y_train) // size, 1)
+    steps_in_a_call = max(n for n in range(1, steps_per_execution + 1) if steps % n == 0)
+
+    keras.utils.set_random_seed(seed)
+    examples = tf.data.Dataset.from_tensor_slices((x_train, y_train.astype("int32")))
+    batches = examples.shuffle(60_000, seed=seed).repeat().batch(size, drop_remainder=True)
+    batches = batches.map(lambda images, digits: (tf.cast(images, tf.float32) / 255, digits))
+    timer = nbhelpers.EpochTimer(size)  # A callback that times the steps.
+    with strategy.scope():
+        net = nbhelpers.build_model(model) if model else small_cnn()
+        rate = keras.optimizers.schedules.CosineDecay(float(learning_rate), epochs * steps)
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        net.compile(keras.optimizers.Adam(rate), loss, steps_per_execution=steps_in_a_call)
+        options = {"shuffle": False, "callbacks": [timer], "verbose": 2}
+        history = net.fit(batches, epochs=epochs, steps_per_epoch=steps, **options).history
+
+    assert np.isfinite(history["loss"]).all(), "The loss is not finite. Lower learning_rate."
+    net.save(folder / "digits.keras")
+    used = {"batch_size": size, "steps_per_epoch": steps, "steps_per_execution": steps_in_a_call}
+    used |= {"learning_rate": float(learning_rate), "seed": seed, "epochs": epochs}
+    used |= {"replicas": count, "steps": int(net.optimizer.iterations.numpy())}
+    trained_file = folder / "digits.keras"
 
 # %% [markdown]
 """
 ## Load it on the CPU
 
-A model lives where it is built or loaded, so we load this one outside the scope, and inside
-`keras.device("cpu")`. On JAX, `connect` also made `DataParallel` the default, which we clear first.
-`compile=False` leaves the optimizer behind, since predicting needs none.
+A saved model belongs to no device, and lives wherever it is loaded. So we load it outside the scope, and inside
+`keras.device("cpu")`. Connecting on JAX also sets a default distribution, which we clear first. `compile=False` leaves the
+optimizer behind, since predicting needs none.
+
+If your model has layers of your own, decorate them with `@keras.saving.register_keras_serializable()`, and import them before
+you load it.
+"""
+
+# %%
+assert trained_file, "Training did not finish. Run its cell again."
+keras.distribution.set_distribution(None)
+with keras.device("cpu"):
+    trained = keras.saving.load_model(trained_file, compile=False)
+
+shapes = trained.input_shape[1:], trained.output_shape[1:]
+assert shapes == ((28, 28, 1), (10,)), f"This page's data does not suit a model of shapes {shapes}."
+print(
+    f"Loaded {os.path.basename(trained_file)}: {trained.name}, with {trained.count_params():,} weights."
+)
+
+# %% [markdown]
+"""
+## First failure: a batch size that is built in
+
+Keras once required a fixed batch size for a TPU, so older code writes `keras.Input(..., batch_size=32)`. It then often uses
+that number in other shapes too. Here is our model in that style, when a user sends it one image.
+"""
+
+
+# %%
+def old_style_model(rows):
+    images = keras.Input((28, 28, 1), batch_size=rows)
+    logits = keras.models.clone_model(trained)(images)
+    return keras.Model(images, keras.ops.reshape(logits, (rows or -1, 10)))  # -1 is any number.
+
+
+with keras.device("cpu"):
+    for_batches_of_32 = old_style_model(32)
+    for_batches_of_32.set_weights(trained.get_weights())
+    print("32 images give the shape", tuple(for_batches_of_32(scaled[:32]).shape))
+    try:
+        for_batches_of_32(scaled[:1])
+        takes_one_image = True
+    except (tf.errors.InvalidArgumentError, TypeError):  # TensorFlow's error, and JAX's.
+        takes_one_image = False
+        print("One image fails: its 10 logits cannot be reshaped to 32 rows.")
+
+# %% [markdown]
+"""
+Weights know nothing about batches. So the cure is to build the model again with an open batch size, and with -1 wherever
+that number was in a shape. Then load the same weights.
+"""
+
+# %%
+with keras.device("cpu"):
+    for_batches_of_32.save_weights(folder / "old_style.weights.h5")  # Keras insists on this ending.
+    for_any_batch = old_style_model(None)
+    for_any_batch.load_weights(folder / "old_style.weights.h5")
+
+    gaps, all_32 = {}, np.asarray(for_batches_of_32(scaled[:32]))
+    for rows in (7, 1):
+        gaps[rows] = np.abs(for_any_batch(scaled[:rows]) - all_32[:rows]).max()
+        print(f"A batch of {rows} agrees with the batch of 32 to 1e-4:", gaps[rows] < 1e-4)
+
+# %% [markdown]
+"""
+New code need not fix the size at all, since `drop_remainder` gives a TPU the one shape that it needs.
+
+## Second failure: raw pixels
+
+The division by 255 was in our input pipeline, so it is not in the file. What happens when a client does not know that?
 """
 
 # %% tags=["nbval-ignore-output"]
-keras.distribution.set_distribution(None)
 with keras.device("cpu"):
-    cpu_net = keras.saving.load_model(settings.folder / "digits.keras", compile=False)
-    logits = nbhelpers.predict(cpu_net, mnist.x_test, scale_pixels=True)
+    meant, misread = (np.asarray(keras.ops.softmax(trained(x))) for x in (scaled, pixels))
 
-test = nbhelpers.score(logits, mnist.y_test)
+changed = np.sum(meant.argmax(axis=1) != misread.argmax(axis=1))
+print(f"No error, but {changed} of {len(pixels):,} answers changed.")
+for name, chances in (("scaled", meant), ("raw", misread)):
+    when_wrong = chances.max(axis=1)[chances.argmax(axis=1) != labels]
+    print(f"With {name} pixels, it is {when_wrong.mean():.0%} sure of its mistakes on average.")
+
+# %% [markdown]
+"""
+Most answers survive, so a quick try would not reveal the fault. But some change, and the model's confidence no longer means
+anything. The cure is to put the scaling inside what you ship.
+
+One more thing travels with a file: its dtype policy. A model that lesson 3 trains on a TPU still computes in bfloat16 on your server,
+where that is usually slower. Its weights are float32 anyway, so we rebuild it from its description, under the `float32` policy.
+"""
+
+
+# %% tags=["recipe", "for-server"]
+# Recipe: a model for a server.
+def for_server(trained):
+    description = (
+        trained.to_json().replace("mixed_bfloat16", "float32").replace("bfloat16", "float32")
+    )
+    in_float32 = keras.models.model_from_json(description)
+    in_float32.set_weights(trained.get_weights())
+
+    pixels = keras.Input(trained.input_shape[1:], dtype="uint8", name="pixels")
+    return keras.Model(pixels, in_float32(layers.Rescaling(1 / 255)(pixels)))
+
+
+# %% [markdown]
+"""
+This is the model that we will ship, so this is the one to score on the test set. It takes the raw images.
+"""
+
+# %% tags=["nbval-ignore-output"]
+with keras.device("cpu"):
+    shipped = for_server(trained)
+    shipped.save(folder / "server.keras")
+    trained.save_weights(folder / "digits.weights.h5")
+
+    def logits_of(images):
+        return np.concatenate([shipped(images[at : at + 256]) for at in range(0, len(images), 256)])
+
+    validation_logits, test_logits = logits_of(pixels), logits_of(x_test)
+
+test = nbhelpers.score(test_logits, y_test)  # The loss and the accuracy, worked out in NumPy.
 print("Test", test)
+nbhelpers.plots.confusion_matrix(y_test, test_logits.argmax(axis=1), list("0123456789"))
 
 # %% [markdown]
 """
-The TPU's rule of one batch size is gone now. An image's prediction should not depend on its companions,
-so let us call the model on 21 images at once, seven at a time and one by one. The file does not hold the
-division by 255, so whoever uses the model has to repeat it.
-"""
+## Export it
 
-# %%
-images = mnist.x_test[:1000].astype("float32") / 255
-
-
-def in_batches(size):
-    with keras.device("cpu"):
-        return np.concatenate([cpu_net(images[at : at + size]) for at in range(0, 21, size)])
-
-
-gaps = {size: np.abs(in_batches(size) - in_batches(21)).max() for size in (7, 1)}
-for size, gap in gaps.items():
-    print(f"Batches of {size} agree with one batch of 21 to 1e-4:", gap < 1e-4)
-
-# %% [markdown]
-"""
-One thing does travel with the file: the dtype policy. A model that was trained under `mixed_bfloat16` still
-computes in bfloat16 on your server, where that is usually slower. Its weights are float32, so build the
-model again under the `"float32"` policy, and give it those with `set_weights(trained.get_weights())`.
-
-<details><summary>If your model fixes its batch size</summary>
-
-Older TPU code writes `keras.Input((28, 28, 1), batch_size=32)`, because Keras once required it. Today
-only a layer that needs the size as a plain number does, such as a stateful LSTM. The number is one
-replica's share on TensorFlow, and the global batch on JAX. To serve such a model at another size, build it
-again with that size and call `load_weights`, since weights know nothing about batches.
-
-</details>
-
-## Export it for a server
-
-| Format | Holds | Loaded by |
+| Format | Holds | Run by |
 | --- | --- | --- |
-| `.weights.h5` | The weights alone | Your own model-building code |
+| `.weights.h5` | The weights alone | Your own code for the model |
 | `.keras` | The layers and the weights | Keras, on any backend |
 | **SavedModel** | The model's traced operations, and the weights | TensorFlow or TensorFlow Serving, with no Keras |
+| **LiteRT**, a `.tflite` file | The same in one compact file | A small runtime for phones, browsers and servers |
 
-Either backend can write all three, but **on JAX the export has a trap**. JAX prepares a SavedModel for
-one kind of hardware, by default the kind that it is running on. So a model that is exported beside a TPU
-loads on your server, and then refuses to run. The cure is to name the CPU. A server needs no gradients, so
-we leave those out too:
+We export with a script of its own, which uses TensorFlow on the CPU whatever trained the model. That avoids two traps of
+exporting straight from JAX. Such an export is compiled for the chip that it was made beside, and an older TensorFlow cannot
+read it.
 
-```python
-for_a_cpu = {"native_serialization_platforms": ["cpu"], "with_gradient": False}
-model.export("saved_model", jax2tf_kwargs=for_a_cpu)
-```
-
-`settings.cpu_export_options` is that argument on JAX. On TensorFlow, which takes no such argument, it is
-empty.
+`%%writefile` saves a cell as a file, and does not run it. Layers of your own must be imported in this script too.
 """
 
-# %%
-with keras.device("cpu"):
-    cpu_net.save_weights(settings.folder / "digits.weights.h5")  # Keras insists on this ending.
-    cpu_net.export(
-        str(settings.folder / "saved_model"), verbose=False, **settings.cpu_export_options
-    )
+# %% tags=["recipe", "export", "nbval-ignore-output"]
+# %%writefile "{folder}/export.py"
+"""Turn server.keras into a SavedModel, server/, and a LiteRT file, model.tflite."""
+
+import os
+from pathlib import Path
+
+os.environ["KERAS_BACKEND"] = "tensorflow"
+
+import keras
+import tensorflow as tf
+
+keras.saving.load_model("server.keras").export("server", verbose=False)
+print("Wrote server/")
+
+lite_file = Path("model.tflite")
+lite_file.unlink(missing_ok=True)  # An earlier model's must not pass for this one's.
+try:
+    converter = tf.lite.TFLiteConverter.from_saved_model("server", ["serving_default"])
+    lite_file.write_bytes(converter.convert())
+    print("Wrote model.tflite")
+except Exception as error:  # LiteRT lacks some ops, and the class of its error is private.
+    print(f"This runtime could not write model.tflite: {str(error)[-500:]}")
 
 # %% [markdown]
 """
-An export is only proved by loading it somewhere else. This script plays the server. `start_processes`
-runs it in a new Python process, on TensorFlow whichever backend trained the model, and there importing `nbhelpers` is
-made to fail. It also times the SavedModel at several batch sizes.
+An export is proved only by loading it somewhere else. So this second script plays the server. It has none of our code, and no
+model definition. It answers a file of images with each export, and times both at several batch sizes.
+
+On a real server, the small package `ai-edge-litert` has the same `Interpreter`, and needs no TensorFlow.
 """
+
+# %% tags=["recipe", "serve", "nbval-ignore-output"]
+# %%writefile "{folder}/serve.py"
+"""Answer the raw images in images.npy with each export, and time them."""
+
+import json
+import timeit
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+
+saved_model = tf.saved_model.load("server")  # Keep a reference, since it owns the weights.
+servers = {"SavedModel": lambda images: saved_model.serve(tf.constant(images)).numpy()}
+if Path("model.tflite").exists():
+    lite = tf.lite.Interpreter("model.tflite").get_signature_runner()
+    servers["LiteRT"] = lambda images: lite(pixels=images)["output_0"]
+
+images, milliseconds = np.load("images.npy"), {}
+for name, serve in servers.items():
+    np.save(f"from_{name}.npy", serve(images))
+    milliseconds[name] = {}
+    for size in (1, 4, 16, 64, 256, 1000):
+        seconds = timeit.repeat(partial(serve, images[:size]), number=1, repeat=5)
+        milliseconds[name][size] = 1000 * min(seconds)
+print(json.dumps(milliseconds))
+
+# %% [markdown]
+"""
+Now we run both scripts, each in a new Python process. A chip can serve only one process, so we hide it from them.
+"""
+
 
 # %%
-script = """
-import json, os, sys, timeit
-sys.modules["nbhelpers"] = None
-os.environ["TF_ENABLE_ONEDNN_OPTS"] = "0"  # These CPU routines can be slow for a single image.
+def run(script):
+    # The variables with PLUGGABLE in their names lead TensorFlow to the chip's driver.
+    variables = {name: value for name, value in os.environ.items() if "PLUGGABLE" not in name}
+    variables |= {"TPU_LOAD_LIBRARY": "0", "JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": "-1"}
+    variables["TF_ENABLE_ONEDNN_OPTS"] = "0"  # Those CPU routines can be slow for a single image.
+    command = [sys.executable, script]
+    done = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
+    assert done.returncode == 0, f"{script} failed:\n{done.stderr[-2000:]}"
+    return done.stdout
 
-import keras, numpy as np, tensorflow as tf
 
-images = np.load("images.npy")
-np.save("from_keras.npy", keras.saving.load_model("digits.keras", compile=False)(images))
-served = tf.saved_model.load("saved_model")  # Keep a reference: it owns the weights.
-np.save("from_saved_model.npy", served.serve(images))
+print(run("export.py"))
+np.save(folder / "images.npy", pixels)
+latency = json.loads(run("serve.py"))
 
-best = {}
-for size in (1, 4, 16, 64, 256, 1000):
-    batch = tf.constant(images[:size])
-    best[size] = 1000 * min(timeit.repeat(lambda: served.serve(batch), number=1, repeat=10))
-print(json.dumps(best))
-"""
-np.save(settings.folder / "images.npy", images)
-server = nbhelpers.start_processes(script, settings.folder)
-server.wait()
-
-for name in ("from_keras", "from_saved_model"):
-    gaps[name] = np.abs(np.load(settings.folder / f"{name}.npy") - logits[:1000]).max()
-    print(f"{name} agrees to 1e-4:", gaps[name] < 1e-4)
+for name in latency:
+    gaps[name] = np.abs(np.load(folder / f"from_{name}.npy") - validation_logits).max()
+    print(f"{name} agrees with Keras to 1e-4:", gaps[name] < 1e-4)
 
 # %% [markdown]
 """
@@ -206,166 +373,44 @@ The answers do not depend on the batch, but the cost does. Here are the server's
 """
 
 # %%
-latency = {int(size): ms for size, ms in json.loads(server.output()).items()}
-series = {"a batch": latency, "an image": {size: ms / size for size, ms in latency.items()}}
+series = {}
+for name, times in latency.items():
+    series[f"{name}, a batch"] = {int(rows): ms for rows, ms in times.items()}
+    series[f"{name}, an image"] = {int(rows): ms / int(rows) for rows, ms in times.items()}
 nbhelpers.plots.lines(series, "Time to answer, on this CPU", "batch size", "milliseconds", log="xy")
 
 # %% [markdown]
 """
-A small batch answers soonest. A larger one costs less for each image, up to a few hundred. So answer a waiting user
-at once, and gather requests into batches when there are many.
+TensorFlow has a fixed cost for each call, as it had in training, so a larger batch costs it less for each image. LiteRT has
+almost none, so it answers a single image much sooner. So use LiteRT for a user who is waiting. With a SavedModel and heavy
+traffic, gather the requests into batches.
 
-A SavedModel from JAX differs in one way: it is an XLA program, so the server compiles it once for
-each new batch size. The chart leaves that out. Pad requests to a few sizes, and warm those up.
-
-## Where it goes wrong
-
-Before you ship a model, see which classes it confuses.
-"""
-
-# %%
-nbhelpers.plots.confusion_matrix(mnist.y_test, logits.argmax(axis=1), mnist.class_names)
-
-# %% [markdown]
-"""
 ## Exercise
 
-`net` was trained on pixels from 0 to 1, and is being exported beside a TPU. Your server has a CPU, and will
-send pixels from 0 to 255. Make the export work there, from either backend, and return the folder.
-
-A model can be a layer of another model, and `keras.layers.Rescaling` multiplies by a number.
-`keras.backend.backend()` names the backend. On JAX, the check makes the TPU the default for exports, so
-that the trap is really there.
+`net` takes a few pixels from 0 to 1, and returns logits. Your clients will send bytes, and want probabilities back. Return one
+Keras model that does all of that, so that no client can get it wrong. `layers.Softmax()` turns logits into probabilities.
 """
 
 
 # %% tags=["exercise"]
-def export_for_server(net, folder):
-    net.export(folder, verbose=False)
-    return folder
+def with_probabilities(net):
+    return net
 
 
-nbhelpers.exercises.check(export_for_server)
+nbhelpers.exercises.check(with_probabilities)
 
 # %% [markdown]
 """
 <details><summary>Solution</summary>
 
 ```python
-def export_for_server(net, folder):
-    pixels = keras.Input(net.input_shape[1:])
-    whole = keras.Model(pixels, net(keras.layers.Rescaling(1 / 255)(pixels)))
-    options = {}
-    if keras.backend.backend() == "jax":
-        for_a_cpu = {"native_serialization_platforms": ["cpu"], "with_gradient": False}
-        options["jax2tf_kwargs"] = for_a_cpu
-    whole.export(folder, verbose=False, **options)
-    return folder
+def with_probabilities(net):
+    pixels = keras.Input(net.input_shape[1:], dtype="uint8")
+    logits = net(layers.Rescaling(1 / 255)(pixels))
+    return keras.Model(pixels, layers.Softmax()(logits))
 
 
-nbhelpers.exercises.check(export_for_server)
-```
-
-</details>
-"""
-
-# %% [markdown] tags=["recipe"]
-"""
-## The recipe
-
-From the chips to a server, with no help from the course. Open the one for your route. Each downloads
-MNIST, unless `MNIST_FILE` names a copy.
-
-<details><summary>On TensorFlow</summary>
-
-On a TPU, begin it with the first block of [lesson 1](01_connect.ipynb)'s recipe.
-
-```python
-import os
-
-import keras
-import numpy as np
-import tensorflow as tf
-
-if tf.config.list_physical_devices("TPU"):
-    resolver = tf.distribute.cluster_resolver.TPUClusterResolver(tpu="local")
-    tf.config.experimental_connect_to_cluster(resolver)
-    tf.tpu.experimental.initialize_tpu_system(resolver)
-    strategy = tf.distribute.TPUStrategy(resolver)
-else:
-    print("No TPU was found, so this runs on one ordinary device.")
-    strategy = tf.distribute.get_strategy()
-
-url = "https://storage.googleapis.com/tensorflow/tf-keras-datasets/mnist.npz"
-mnist = np.load(os.getenv("MNIST_FILE") or keras.utils.get_file(origin=url))
-x_train, x_test = (mnist[name].reshape(-1, 784) / np.float32(255) for name in ("x_train", "x_test"))
-y_train, y_test = mnist["y_train"].astype("int32"), mnist["y_test"].astype("int32")
-
-with strategy.scope():
-    hidden = keras.layers.Dense(256, "relu")
-    trained = keras.Sequential([keras.Input((784,)), hidden, keras.layers.Dense(10)])
-    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    trained.compile(keras.optimizers.Adam(3e-3), loss, steps_per_execution=50)
-
-examples = tf.data.Dataset.from_tensor_slices((x_train, y_train)).shuffle(60_000).repeat()
-batches = examples.batch(128 * strategy.num_replicas_in_sync, drop_remainder=True)
-trained.fit(batches, steps_per_epoch=300, shuffle=False, verbose=2)
-trained.save("digits.keras")
-
-with tf.device("/CPU:0"):
-    shipped = keras.saving.load_model("digits.keras", compile=False)  # Outside the scope.
-    shipped.export("saved_model", verbose=False)
-
-    served = tf.saved_model.load("saved_model")  # From here on, this is the server's code.
-    print("One image reads as", np.argmax(served.serve(x_test[:1])))
-    print(f"Test accuracy: {np.mean(np.argmax(served.serve(x_test), axis=1) == y_test):.3f}")
-```
-
-</details>
-
-<details><summary>On JAX</summary>
-
-Writing a SavedModel needs TensorFlow, so on Colab's TPU first run `pip install tensorflow-cpu`. If your
-server has Keras, the `.keras` file is enough.
-
-```python
-import os
-
-os.environ["KERAS_BACKEND"] = "jax"
-
-import keras
-import numpy as np
-import tensorflow as tf
-
-devices = keras.distribution.list_devices()
-keras.distribution.set_distribution(keras.distribution.DataParallel(devices=devices))
-keras.config.disable_flash_attention()  # On a TPU it makes attention without a mask causal.
-print("Training on", devices)
-
-url = "https://storage.googleapis.com/tensorflow/tf-keras-datasets/mnist.npz"
-mnist = np.load(os.getenv("MNIST_FILE") or keras.utils.get_file(origin=url))
-x_train, x_test = (mnist[name].reshape(-1, 784) / np.float32(255) for name in ("x_train", "x_test"))
-y_train, y_test = mnist["y_train"].astype("int32"), mnist["y_test"].astype("int32")
-
-hidden = keras.layers.Dense(256, "relu")
-trained = keras.Sequential([keras.Input((784,)), hidden, keras.layers.Dense(10)])
-loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-trained.compile(keras.optimizers.Adam(3e-3), loss)
-
-batch_size = 128 * len(devices)
-whole = len(y_train) // batch_size * batch_size
-trained.fit(x_train[:whole], y_train[:whole], batch_size, epochs=5, verbose=2)
-trained.save("digits.keras")
-
-keras.distribution.set_distribution(None)
-with keras.device("cpu"):
-    shipped = keras.saving.load_model("digits.keras", compile=False)
-    for_a_cpu = {"native_serialization_platforms": ["cpu"], "with_gradient": False}
-    shipped.export("saved_model", verbose=False, jax2tf_kwargs=for_a_cpu)
-
-served = tf.saved_model.load("saved_model")  # From here on, this is the server's code.
-print("One image reads as", np.argmax(served.serve(x_test[:1])))
-print(f"Test accuracy: {np.mean(np.argmax(served.serve(x_test), axis=1) == y_test):.3f}")
+nbhelpers.exercises.check(with_probabilities)
 ```
 
 </details>
@@ -373,25 +418,49 @@ print(f"Test accuracy: {np.mean(np.argmax(served.serve(x_test), axis=1) == y_tes
 
 # %% [markdown]
 """
+## Take it with you
+
+`for_server`, `export.py` and `serve.py` need nothing from the course. The two scripts are in this lesson's folder, under
+`output_dir`, beside what they made. For a model of your own:
+
+1. In `for_server`, replace the `Rescaling` and the `uint8` with what your own input pipeline did. If your model already scales
+   its pixels, leave the `Rescaling` out, or they will be scaled twice.
+2. Call `for_server(trained).save("server.keras")`, and score that model on raw inputs.
+3. Run `python export.py` in the same folder.
+4. Save some raw inputs there as `images.npy`, run `python serve.py`, and compare its answers with the model's.
+5. Copy `server/` or `model.tflite` to your server.
+
 ## Takeaways
 
-- A saved model belongs to no device. Load it outside the strategy, and export that copy.
-- Ship a float32 copy, and on JAX, say that the export is for a CPU.
-- Test an export in a process that has none of your code.
+- A saved model belongs to no device. Load it outside the strategy.
+- Ship a float32 model, with an open batch size and its preprocessing inside.
+- Export on a CPU, and test the export in a process that has none of your code.
 
-Next: [11. Survive a lost runtime](11_checkpoints.ipynb).
+That completes the core of the course. The later lessons each stand alone, so take the ones that you need.
+
+Next: [7. Feed the device](07_input_pipeline.ipynb).
+
+The JAX shortcut goes on with [11. Survive a lost runtime](11_checkpoints.ipynb).
 """
 
 # %% tags=["bookkeeping"]
 # Bookkeeping: this run's figures go to results.json.
+assert test, "The model that was trained last has not been scored. Run the cells after training."
+figures = {"model": trained.name, "examples_per_second": None} | used
+if used["steps"]:
+    figures |= {"optimizer": "Adam", "train_examples": len(y_train), "history": history}
+    figures["examples_per_second"] = timer.examples_per_second
+figures["validation_loss"], figures["validation_accuracy"], _ = nbhelpers.score(
+    validation_logits, labels
+)
 results = nbhelpers.save_results(
     settings,
-    plan,
-    mnist,
-    test,
-    steps=net.optimizer.iterations.numpy(),
-    examples_per_second=timer.examples_per_second,
-    history=net.history,
+    data=source,
+    test=test,
+    **figures,
+    fixed_batch_takes_one_image=takes_one_image,
+    changed_by_raw_pixels=changed,
     prediction_gaps=gaps,
-    latency_ms=latency,
+    latency_ms=latency["SavedModel"],
+    litert_latency_ms=latency.get("LiteRT"),
 )

@@ -165,7 +165,9 @@ kept = shutil.copy(settings.folder / "results.json", runs / f"{file_name}.json")
 report = nbhelpers.preflight(
     net, settings.tpu_slice(plan.replicas), plan.batch_size, method="estimate"
 )
-estimate = plan.batch_size / report.estimated_step_seconds
+# TensorFlow's build for TPUs cannot make estimates, and the charts then say so.
+no_estimate = "none from this TensorFlow"
+estimate = report.estimated_step_seconds and plan.batch_size / report.estimated_step_seconds
 
 # %% tags=["nbval-ignore-output"]
 speeds, flagged = {}, []
@@ -178,7 +180,7 @@ for number, other in enumerate(nbhelpers.compare_results(results, [runs, compare
     speeds[label] = other["examples_per_second"]
 speeds[f"{report.tpu}: an estimate, not a run"] = estimate
 title, unit = "Training speed by device", "warm examples a second"
-nbhelpers.plots.bars(speeds, title, unit, flagged=flagged)
+nbhelpers.plots.bars(speeds, title, unit, flagged=flagged, missing=no_estimate)
 
 # %% [markdown]
 """
@@ -234,10 +236,16 @@ estimates = {
     policy: nbhelpers.preflight(each, "v5e-1", 1024, method="estimate")
     for policy, each in {"float32": net, "mixed_bfloat16": mixed}.items()
 }
-memory = {policy: (r.hbm_bytes - r.argument_bytes) / 2**20 for policy, r in estimates.items()}
-step_ms = {policy: 1000 * r.estimated_step_seconds for policy, r in estimates.items()}
-nbhelpers.plots.bars(memory, "Activations and gradients on v5e-1 (estimated)", "MiB")
-nbhelpers.plots.bars(step_ms, "A step of 1,024 examples on v5e-1 (estimated)", "milliseconds", 2)
+memory, step_ms = dict.fromkeys(estimates), dict.fromkeys(estimates)
+for policy, each in estimates.items():
+    if each.estimated_step_seconds:
+        memory[policy] = (each.hbm_bytes - each.argument_bytes) / 2**20
+        step_ms[policy] = 1000 * each.estimated_step_seconds
+
+title = "Activations and gradients on v5e-1 (estimated)"
+nbhelpers.plots.bars(memory, title, "MiB", missing=no_estimate)
+title = "A step of 1,024 examples on v5e-1 (estimated)"
+nbhelpers.plots.bars(step_ms, title, "milliseconds", 2, missing=no_estimate)
 
 # %% [markdown]
 """

@@ -285,9 +285,7 @@ nbhelpers.exercises.check(fixed_batches)
 - A larger batch means fewer updates. Scale the learning rate, warm it up, and check the result.
 - Hold the batch fixed when you compare devices.
 
-Next on TensorFlow: [12. More than one host](12_multi_worker.ipynb).
-
-Next on JAX: [19. Why is it slow?](19_why_is_it_slow.ipynb)
+Next: [10. Preflight a model](10_preflight.ipynb).
 """
 
 # %% tags=["bookkeeping"]

@@ -60,7 +60,7 @@ as `nbhelpers.preflight`.
 
 ## What matters in a chip
 
-Three parts, which you met on your route, explain nearly everything that preflight will tell us.
+Three parts, which you met in lesson 1 or 13, explain nearly everything that preflight will tell us.
 
 | Part | What it does | What follows |
 | --- | --- | --- |
@@ -399,7 +399,7 @@ nbhelpers.exercises.check(made_to_fit)
 - Raise the batch while doubling it still pays. That ends at the ridge, or sooner if the traffic is
   mostly activations.
 
-Next: [14. Your own model and data](14_your_own_model.ipynb).
+Next: [11. Survive a lost runtime](11_checkpoints.ipynb).
 """
 
 # %% tags=["bookkeeping"]

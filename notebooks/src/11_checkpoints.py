@@ -8,7 +8,7 @@ save, can you carry on as though nothing had happened?
 You can, if you keep a **checkpoint**: a saved state of the run to go on from. You will resume `fit` with
 one Keras callback, and see what an exact resume needs beyond it. Then you will kill a real training
 process, resume it, and compare its weights with an uninterrupted run's. The `quick` preset takes about
-a minute on a CPU. On the JAX route, set `backend` to `"jax"`.
+a minute on a CPU. On the JAX shortcut, set `backend` to `"jax"`.
 """
 
 # %% tags=["parameters"]
@@ -181,8 +181,8 @@ before you let go of the old. The recipe at the end does that for a single local
 course's `nbhelpers.Checkpoints`, which keeps three, notices a damaged one, and can write to a bucket. A run that it saved on one backend can resume on the other.
 
 The pattern has three parts: restore, train from that step, and save as you go. A first run and a
-resumed one are the same code. `nbhelpers.train` is the loop of many steps in a call that you wrote on
-your route, and it calls `on_report` between calls.
+resumed one are the same code. `nbhelpers.train` is the loop of many steps in a call that you wrote in
+lesson 5 or 15, and it calls `on_report` between calls.
 
 To resume this very run, set the parameter `checkpoint_dir` to a folder that lasts. The values in `must_match`
 are saved too, and a run in which one of them differs is refused.
@@ -355,7 +355,7 @@ nbhelpers.exercises.check(resume)
 """
 ## The recipe
 
-A run that you can kill and start again, with no help from the course. Open the one for your route. Each
+A run that you can kill and start again, with no help from the course. Open the one for your backend. Each
 downloads MNIST, unless `MNIST_FILE` names a copy, and keeps a single file, so for a long run copy that
 aside now and then.
 
@@ -517,10 +517,7 @@ print(f"Test accuracy: {np.mean(logits.argmax(axis=1) == y_test):.3f}")
 - Keep more than one checkpoint, somewhere that outlives the runtime.
 - Test recovery by killing the job, before a long run does it for you.
 
-That completes your route. The other lessons are for particular tasks, and the first of those is to take a
-model of your own to a TPU.
-
-Next: [10. Preflight a model](10_preflight.ipynb).
+Next: [12. More than one host](12_multi_worker.ipynb).
 """
 
 # %% tags=["bookkeeping"]

@@ -321,8 +321,7 @@ nbhelpers.exercises.check(worker_batches)
 - Have something watch the workers, and make a restart resume.
 - Check several hosts against one, as you checked several replicas.
 
-That is the last lesson for TensorFlow. [From your laptop to a free TPU](../docs/free-tpu.md) takes a
-notebook of your own to a real chip.
+Next: [13. Keras on JAX](13_keras_on_jax.ipynb).
 """
 
 # %% tags=["bookkeeping"]

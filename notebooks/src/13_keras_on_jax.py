@@ -491,7 +491,9 @@ print(f"Test accuracy: {accuracy:.3f}")
   pad it for scoring.
 - On a TPU, set `steps_per_execution`, and the policy `mixed_bfloat16`.
 
-Next: [15. A custom loop on JAX](15_jax_custom_loop.ipynb).
+Next: [14. Your own model and data](14_your_own_model.ipynb).
+
+The JAX shortcut goes on with [15. A custom loop on JAX](15_jax_custom_loop.ipynb).
 """
 
 # %% tags=["bookkeeping"]

@@ -4,7 +4,7 @@
 
 This is the notebook to keep. Set `data`, edit one cell, and it checks that your model would
 work on a TPU, trains it with checkpoints, and writes a CSV of predictions and a model for the
-CPU. The training is plain `fit`, as on your route. Left as it is, the notebook trains on Fashion-MNIST in
+CPU. The training is plain `fit`, as in lessons 3 and 13. Left as it is, the notebook trains on Fashion-MNIST in
 about a minute on a CPU.
 
 | Your images are | Set `data` to | Notes |
@@ -624,7 +624,7 @@ nbhelpers.exercises.check(one_shape)
 
 When the notebook is right on your laptop, [send it to a free TPU](../docs/free-tpu.md).
 
-Next: [7. Feed the device](07_input_pipeline.ipynb).
+Next: [15. A custom loop on JAX](15_jax_custom_loop.ipynb).
 """
 
 # %% tags=["bookkeeping"]

@@ -519,9 +519,9 @@ print(f"Test accuracy: {np.mean(np.argmax(model(x_test), axis=1) == y_test):.3f}
 - Fuse steps with `lax.scan` at one length, and count your compiles.
 - The state lives outside the model until you write it back.
 
-The next lesson runs on either backend, so set its `backend` parameter to `"jax"`.
+Next: [16. A model too large for one chip](16_sharded_transformer.ipynb).
 
-Next: [6. Predict on a CPU](06_cpu_inference.ipynb).
+The JAX shortcut goes on with [6. Predict on a CPU](06_cpu_inference.ipynb), with `backend` set to `"jax"`.
 """
 
 # %% tags=["bookkeeping"]

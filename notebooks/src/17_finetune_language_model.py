@@ -477,7 +477,7 @@ nbhelpers.exercises.check(adapt_only)
   enough to email. The frozen weights must still fit.
 - Measure on held-out text, and generate at one shape.
 
-Next: [21. Instruction tuning](21_instruction_tuning.ipynb).
+Next: [18. Many hosts, one mesh](18_jax_multi_host.ipynb).
 """
 
 # %% tags=["bookkeeping"]

@@ -473,8 +473,7 @@ nbhelpers.exercises.check(my_rows)
   many hosts against one.
 - Let a supervisor restart the job, and delete the slice when it is done.
 
-That is the last lesson for JAX. [From your laptop to a free TPU](../docs/free-tpu.md) takes a notebook of
-your own to a real chip.
+Next: [19. Why is it slow?](19_why_is_it_slow.ipynb)
 """
 
 # %% tags=["bookkeeping"]

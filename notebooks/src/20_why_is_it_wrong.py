@@ -579,7 +579,7 @@ nbhelpers.exercises.check(look_up)
 - Switch flash attention off before you build a model.
 - Rehearse a script before you spend a TPU's time on it.
 
-Next: [16. A model too large for one chip](16_sharded_transformer.ipynb).
+Next: [21. Instruction tuning](21_instruction_tuning.ipynb).
 """
 
 # %% tags=["bookkeeping"]

@@ -671,7 +671,8 @@ nbhelpers.exercises.check(best_threshold)
 - Keep one shape, compile once, and save each fold's predictions as it ends.
 - Average the folds' probabilities before you turn them into labels.
 
-Next: [18. Many hosts, one mesh](18_jax_multi_host.ipynb).
+That is the last lesson. [From your laptop to a free TPU](../docs/free-tpu.md) takes a notebook of your own to a
+real chip.
 """
 
 # %% tags=["bookkeeping"]

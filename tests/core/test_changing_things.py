@@ -100,7 +100,7 @@ def test_train_runs_in_a_thread():
 
 @pytest.fixture
 def notebook(tmp_path):
-    """The variables of a lesson 6 whose parameters' cell has run."""
+    """The variables of a lesson 7 whose parameters' cell has run."""
     given = {"device": "cpu", "preset": "quick", "output_dir": str(tmp_path), "backend": BACKEND}
     yield given | {"replicas": 8, "epochs": 1, "batch_size": None}
     if BACKEND == "jax":
@@ -109,15 +109,15 @@ def notebook(tmp_path):
 
 def test_start_reads_only_the_names_that_the_lesson_declares(notebook):
     own = {"data": np.ones(3), "target_accuracy": "high", "labels": [1]}
-    settings = nbhelpers.start("06_cpu_inference", notebook | own)
+    settings = nbhelpers.start("07_input_pipeline", notebook | own)
     assert (settings.parameters["epochs"], settings.parameters.keys() & own) == (1, set())
     with pytest.raises(nbhelpers.ParameterError, match="epochs must be"):
-        nbhelpers.start("06_cpu_inference", notebook | {"epochs": 0})
+        nbhelpers.start("07_input_pipeline", notebook | {"epochs": 0})
 
 
 @pytest.mark.parametrize(("name", "value"), [("replicas", 4), ("batch_size", 64), ("epochs", 2)])
 def test_a_parameter_changed_after_set_up_says_what_to_rerun(notebook, name, value):
-    settings, mnist = nbhelpers.start("06_cpu_inference", notebook), nbhelpers.load_data("mnist")
+    settings, mnist = nbhelpers.start("07_input_pipeline", notebook), nbhelpers.load_data("mnist")
     notebook[name] = value
     for step in (
         settings.connect,
@@ -126,9 +126,17 @@ def test_a_parameter_changed_after_set_up_says_what_to_rerun(notebook, name, val
     ):
         with pytest.raises(nbhelpers.ParameterError, match=f"{name} was .* Run the set-up cell"):
             step()
-    settings = nbhelpers.start("06_cpu_inference", notebook)
+    settings = nbhelpers.start("07_input_pipeline", notebook)
     plan = nbhelpers.plan_training(settings, mnist, settings.connect().num_replicas_in_sync)
     assert getattr(plan, name) == value
+
+
+def test_a_plan_refuses_a_stale_parameter_that_its_lesson_reads_live(notebook):
+    settings = nbhelpers.start("06_cpu_inference", notebook)
+    notebook["epochs"] = 2
+    settings.check_current()
+    with pytest.raises(nbhelpers.ParameterError, match="epochs was 1"):
+        nbhelpers.plan_training(settings, nbhelpers.load_data("mnist"), 8)
 
 
 def test_results_count_the_epochs_that_were_really_trained(configure):

@@ -65,6 +65,19 @@ def test_missing_data_is_reported_when_the_network_is_silent(tmp_path):
     assert "TFDS_DATA_DIR" in done.stderr
 
 
+def test_a_download_with_a_wrong_checksum_names_its_cause(tmp_path, monkeypatch):
+    import tensorflow_datasets as tfds
+
+    def load(*_, **__):
+        raise tfds.download.download_manager.NonMatchingChecksumError("another file")
+
+    os.environ["TFDS_DATA_DIR"] = str(tmp_path)
+    monkeypatch.setattr(datasets, "check_reachable", lambda _: None)
+    monkeypatch.setattr(tfds, "load", load)
+    with pytest.raises(nbhelpers.DataError, match="not the file that TFDS expects"):
+        nbhelpers.load_data("mnist", "full")
+
+
 def labels_of(batches, count):
     return [labels.tolist() for _, labels in batches.take(count).as_numpy_iterator()]
 

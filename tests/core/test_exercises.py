@@ -17,13 +17,14 @@ ON_JAX = (13, *range(15, 23))
 EITHER = (6, 7, 8, 9, 10, 11, 14)
 # For each exercise: text of the solution, what a reader writes instead, and what they are told.
 MISTAKES = {
-    "tpu_cores_in": [
-        ("(spec.task, spec.device_index)", "spec.device_index", "a TPU:0 of its own"),
-        (' if spec.device_type == "TPU"', "", "the CPU of a TPU's host"),
+    "squares_on": [
+        ("tf.device(core)", "tf.device(cores[0])", "of its own"),
+        ("tf.matmul(matrix, matrix)", "tf.square(matrix)", "with tf.matmul"),
     ],
     "sum_of_squares": [
         ("    @tf.function", "    #", "Call strategy.run from inside"),
         ("axis=0", "axis=None", "still a vector"),
+        ("share * share", "tf.reduce_sum(share * share)", "Use axis=None"),
         ("return everywhere(batch)", "return 1240", "use the `strategy` argument"),
         ("strategy.run(", "demo.run(", "use the `strategy` argument"),
         ('"SUM"', '"MEAN"', "that is the mean"),
@@ -38,13 +39,17 @@ MISTAKES = {
         (".repeat()", "", "Repeat it"),
         ("execution=steps", "execution=50", "50 does not divide 60"),
     ],
-    "mended_step": [("tf.nn.compute_average_loss", "tf.reduce_mean", "8 times what it should")],
+    "mended_step": [(" / strategy.num_replicas_in_sync", "", "8 times what it should")],
     "worst_of_many": [
         ("tf.constant(0.0)", "0", "must begin as a tensor"),
         ("tf.range(count)", "range(3)", "Not yet"),
         ('"SUM"', '"MEAN"', "add up the replicas' shares"),
     ],
-    "export_for_server": [("1 / 255", "255", "divide the pixels by 255")],
+    "with_probabilities": [
+        ("1 / 255", "255", "divide the pixels by 255"),
+        ("layers.Softmax()(logits)", "logits", "Add a softmax"),
+        (', dtype="uint8"', "", "one byte for each pixel"),
+    ],
     "pipeline": [
         (".cache().shuffle(10_000)", ".shuffle(99).cache()", "same order"),
         (".cache()", "", "Cache it"),
@@ -149,14 +154,6 @@ def test_exercise_tells_right_from_wrong(number, verdict):
     assert "ZeroDivisionError" in verdict(f"{solution.splitlines()[0]}\n    return 1 / 0", name)
 
 
-@pytest.mark.both_backends
-@pytest.mark.parametrize("call", ["net.predict(batch)", "nbhelpers.predict(net, batch)"])
-def test_lesson_6s_exercise_takes_any_way_of_predicting(call, verdict):
-    name, _, solution = exercise_of(6)
-    code = "import nbhelpers\n" + solution.replace("net(batch, training=False)", call)
-    assert verdict(code, name).startswith("Correct!")
-
-
 def test_there_is_a_check_for_each_lessons_exercise_and_no_other():
     asked = {exercise_of(number)[0] for number in range(1, len(LESSONS))}
     assert asked == set(nbhelpers.exercises._MODULE_OF)
@@ -185,9 +182,3 @@ def test_a_solution_traces_under_the_real_tpu_strategy(number, defined):
             answer(strategy, net, optimizer)(next(iterator))
         else:
             answer(strategy, lambda x, y: tf.reduce_sum(x))(iterator, tf.constant(2))
-
-
-@pytest.mark.jax
-def test_lesson_6s_check_springs_the_trap_of_an_export_for_the_tpu(verdict):
-    name, _, solution = exercise_of(6)
-    assert "JAX compiled it for the TPU" in verdict(solution.replace('== "jax"', '== ""'), name)

@@ -42,11 +42,9 @@ def test_a_callback_can_see_the_others():
     assert stopper in seen and _internals.callbacks_of_running_fit() is None
 
 
-def test_tfds_still_has_its_switch(monkeypatch):
+def test_tfds_asks_no_cloud_storage_about_a_data_set(monkeypatch):
     import tensorflow_datasets as tfds
 
-    monkeypatch.setattr(tfds.core.utils.gcs_utils, "_is_gcs_disabled", False)
-    _internals.keep_tfds_offline(tfds)
     monkeypatch.setattr(tfds.core.utils.gcs_utils, "gcs_path", lambda *_: mock.Mock())
     assert tfds.core.utils.gcs_utils.gcs_listdir("datasets") is None
 
@@ -58,7 +56,6 @@ def test_tfds_still_has_its_switch(monkeypatch):
         (_internals.build_for_training, (X,)),
         (_internals.optimized_variables, ()),
         (_internals.adam_averages, (None,)),
-        (_internals.keep_tfds_offline, ()),
         (_internals.avoid_fused_attention, ()),
     ],
 )

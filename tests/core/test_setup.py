@@ -17,9 +17,10 @@ from conftest import HAS_COMPILER, ROOT, cli, run, tiny_model, write_pci
 import nbhelpers
 from nbhelpers.backends import tensorflow as tensorflow_backend
 from nbhelpers.runtime import environment, machine, setup
-from nbhelpers.runtime.diagnosis import choose_backend, diagnose
+from nbhelpers.runtime.diagnosis import choose_backend, diagnose, diagnose_extras
 from nbhelpers.runtime.machine import Machine, inspect_machine
 from nbhelpers.runtime.versions import BOUNDS, bounded
+from scripts.cells import run_cells
 
 V5E, NETWORK_CARD = ("0x1ae0", "0x0063"), ("0x1ae0", "0x0042")
 COMMON = dict.fromkeys(["importlib-resources", "matplotlib", "pillow", "scipy"], "1") | {
@@ -85,6 +86,19 @@ def test_the_automatic_backend(machine, variable, tpu_name, expected):
     os.environ["KERAS_BACKEND"] = variable
     assert choose_backend("auto", machine, tpu_name) == expected
     assert choose_backend("jax", machine, tpu_name) == "jax"
+
+
+def test_a_working_tensorflow_of_googles_images_is_kept():
+    image = replace(MENDED, packages=MENDED.packages | {"tensorflow-tpu": "2.18.0"})
+    assert diagnose(image, "tensorflow").advice() == ""
+    finds_no_chip = replace(MENDED, packages=MENDED.packages | {"tensorflow-tpu": "2.20.0"})
+    assert diagnose(finds_no_chip, "tensorflow").remove == ["tensorflow-tpu"]
+
+
+@pytest.mark.parametrize("name", ["local", "grpc://127.0.0.1:8470", "my-pod"])
+def test_only_a_tpus_name_needs_googles_api_client(name):
+    asked = diagnose_extras(MENDED, (), name).install[:2]
+    assert asked == (["google-api-python-client<3", "oauth2client<5"] if name == "my-pod" else [])
 
 
 def test_another_backend_is_refused():
@@ -311,18 +325,16 @@ def test_a_tpu_is_connected_once(tpu_calls, name):
 
 
 def test_lesson_1_makes_the_same_calls_once(tpu_calls):
-    cells = (ROOT / "notebooks/src/01_connect.py").read_text().split("# %%")
-    [cell] = [cell for cell in cells if "initialize_tpu_system(" in cell and "markdown" not in cell]
-    names = {"tf": tf, "settings": SimpleNamespace(device="tpu"), "tpu_name": "local"}
-    exec(cell + cell, names)
+    run_cells(
+        1, "connecting", "connecting", settings=SimpleNamespace(device="tpu"), tpu_name="local"
+    )
     assert tpu_calls.mock_calls == connection_sequence(tpu_calls, "local")[:3]
 
 
 def test_lesson_2_adds_the_strategy_and_initialises_once(tpu_calls):
-    cells = (ROOT / "notebooks/src/02_strategy.py").read_text().split("# %%")
-    [cell] = [cell for cell in cells if "initialize_tpu_system(" in cell and "markdown" not in cell]
-    names = {"settings": SimpleNamespace(device="tpu"), "tpu_name": "local"}
-    exec(cell + cell, names)
+    run_cells(
+        2, "connecting", "connecting", settings=SimpleNamespace(device="tpu"), tpu_name="local"
+    )
     expected = connection_sequence(tpu_calls, "local")
     assert tpu_calls.mock_calls == [*expected, expected[-1]]
 

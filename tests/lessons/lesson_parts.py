@@ -1,12 +1,11 @@
-"""Running a lesson with other parameters, or only some of its cells."""
+"""Running a lesson with other parameters, or without some of its cells."""
 
 import json
 
-import jupytext
 import nbformat
-from conftest import ROOT, cli
+from conftest import cli
 
-from nbhelpers.tools.lessons import find_notebook, read_notebook, tagged
+from nbhelpers.tools.lessons import find_notebook, read_notebook
 
 
 def command_for(notebook, out, **parameters):
@@ -33,13 +32,3 @@ def without_cells(number, folder, *texts, **values):
         )
     nbformat.write(notebook, folder / path.name)
     return folder / path.name
-
-
-def run_cells(number, *tags, **names):
-    """Execute the cells with these tags, in this process, and return their variables."""
-    [twin] = (ROOT / "notebooks" / "src").glob(f"{number}_*.py")
-    notebook = jupytext.read(twin)
-    for tag in tags:
-        [cell] = tagged(notebook, tag)
-        exec(cell.source, names)
-    return names

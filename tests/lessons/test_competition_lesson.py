@@ -9,10 +9,11 @@ import pytest
 from conftest import cli
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from lesson_parts import command_for, results_of, run_cells
+from lesson_parts import command_for, results_of
 from PIL import Image
 
 import nbhelpers
+from scripts.cells import run_cells
 
 slow = pytest.mark.slow
 RESNET = "hf://timm/resnet18.a1_in1k"

@@ -14,11 +14,12 @@ import tensorflow as tf
 from conftest import CLEAN_ENVIRONMENT, cli
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from lesson_parts import command_for, results_of, run_cells, without_cells
+from lesson_parts import command_for, results_of, without_cells
 from test_notebooks import check_claims
 
 import nbhelpers
 from nbhelpers.tools.lessons import find_notebook
+from scripts.cells import run_cells
 
 slow = pytest.mark.slow
 read_pairs = run_cells(21, "reader")["read_pairs"]

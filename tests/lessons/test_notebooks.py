@@ -42,7 +42,17 @@ def check_claims(number, r, folder):
         if number != 12:  # It saves no history.
             losses = r["history"]["loss"]
             assert len(losses) == r["epochs"] and losses[-1] < losses[0]
-    if number in (0, 3, 8, 13, 14):
+    if number in (0, 3):
+        assert (r["estimated_step_seconds"], r["step_seconds"] > 0) == (None, True)
+    if number in (3, 4, 5, 6):
+        assert r["validation_accuracy"] >= LEAST_ACCURACY[number]
+        assert r["train_examples"] == 12_000 - 1024
+    if number in (3, 4, 5):
+        sample = nbhelpers.load_data("mnist")
+        saved = keras.saving.load_model(folder / "model.keras", compile=False)
+        exact = nbhelpers.score(saved(sample.x_test / np.float32(255)), sample.y_test)
+        assert (r["test_loss"], r["test_accuracy"]) == pytest.approx(exact[:2], abs=1e-5)
+    if number in (8, 13, 14):
         assert r["estimated_step_seconds"] > 0 and r["step_seconds"] > 0
         assert r["estimated_for"] == ("v5e-8" if number == 14 else "v5e-1")
     if number in (3, 13):
@@ -57,11 +67,12 @@ def check_claims(number, r, folder):
             assert (r["total"], r["gathered"]) == (2760, list(range(0, 240, 10)))
             assert r["all_reduced"] == [28] * 8
         case 3:
-            assert r["test_loss"] == pytest.approx(r["predicted_loss"], abs=1e-5)
-            rescaled, ones_and_zeros = r["padded_loss_ratios"].values()
-            assert (rescaled, ones_and_zeros) == pytest.approx((1, 265 / 512), abs=1e-4)
+            assert list(r["padded_loss_ratios"].values()) == pytest.approx([2.5 / 3.5, 6 / 8, 1])
         case 4:
-            assert r["replica_weight_gap"] < 1e-5
+            assert max(r["replica_weight_gap"], r["share_weight_gap"]) < 1e-5
+            assert r["clipped_step_ratios"]["shares"] > 4
+            assert r["clipped_step_ratios"]["sum"] == pytest.approx(1, abs=1e-5)
+            assert r["different_masks"] == {"mirrored": 1, "separate": 8}
             assert r["plain_mean_loss_ratio"] == pytest.approx(8, abs=1e-3)
             assert r["batch_norm_weight_gap"] > 1e-4
         case 5:
@@ -69,6 +80,8 @@ def check_claims(number, r, folder):
             assert r["traces"] == {"Python numbers": 3, "tensors": 1, "many_steps": 1}
         case 6:
             assert [gap < 1e-4 for gap in r["prediction_gaps"].values()] == [True] * 4
+            assert r["changed_by_raw_pixels"] > 0 and not r["fixed_batch_takes_one_image"]
+            assert r["latency_ms"].keys() == r["litert_latency_ms"].keys()
         case 7:
             assert [0 < share < 100 for share in r["percent_waiting"].values()] == [True] * 2
             assert r["same_batches"] and r["cores_needed"] > 0
@@ -276,6 +289,21 @@ def test_the_quickstart_program_stands_alone_on_one_screen():
 
 
 @pytest.mark.later_lesson
+def test_the_quickstart_program_trains_alike_on_one_device_and_eight(tmp_path):
+    [program] = tagged(read_notebook(LESSONS[0]), "recipe")
+    with_sgd = program.source.replace("Adam(3e-3)", "SGD(0.01)").replace("epochs=6", "epochs=1")
+    for count in (1, 8):
+        variables = {"MNIST_FILE": SAMPLES / "mnist.npz", "JAX_PLATFORMS": "cpu"}
+        variables |= {"JAX_NUM_CPU_DEVICES": count, "PJRT_NPROC": 16}
+        seeded = with_sgd.replace("as np\n", "as np\nkeras.utils.set_random_seed(0)\n")
+        code = f"{seeded}\nnp.savez('{count}', model.history.history['loss'], *model.get_weights())"
+        done = run(sys.executable, "-c", code, env=variables, cwd=tmp_path)
+        assert done.returncode == 0, done.stderr
+    on_one, on_eight = (list(np.load(tmp_path / f"{count}.npz").values()) for count in (1, 8))
+    assert nbhelpers.largest_difference(on_one, on_eight) < 1e-5
+
+
+@pytest.mark.later_lesson
 def test_nbval_fails_on_a_changed_value(tmp_path):
     text = LESSONS[1].read_text()
     assert text.count("Shape: (256, 256)") == 1
@@ -306,25 +334,6 @@ def test_plumbing_is_at_most_a_tenth_of_the_code_that_a_reader_sees():
                 everything += len(lines)
     print(f"{plumbing} of {everything} lines")
     assert plumbing <= everything / 10
-
-
-@pytest.mark.later_lesson
-def test_lesson_3_stepped_through_out_of_order_records_what_ran(tmp_path):
-    notebook = read_notebook(LESSONS[3])
-    code = [cell.source for cell in notebook.cells if cell.cell_type == "code"]
-    [planning], [training] = ([c for c in code if text in c] for text in ("plan =", "net.fit("))
-    small = "replicas, epochs, steps_per_epoch, batch_size = 2, 1, 4, 32"
-    stand_ins = "test, test_examples = dict(loss=1, accuracy=1), 1; loss_ratios = microseconds = {}"
-    stand_ins += "; same_answers = 1; estimate = nbhelpers.preflight(net, method='estimate')"
-    steps = [code[0], small, *code[1 : code.index(training)], training, training]
-    steps += ["replicas, epochs, batch_size = 4, 2, 64", code[1], code[2], planning]
-    steps += [stand_ins, "logits = np.zeros((len(mnist.y_test), 10))", code[-1]]
-    notebook.cells = [nbformat.v4.new_code_cell(source) for source in steps]
-    nbformat.write(notebook, tmp_path / "stepped.ipynb")
-    done = cli("run", "stepped.ipynb", cwd=tmp_path)
-    assert done.returncode == 0, done.stdout + done.stderr
-    results = results_in(tmp_path / "outputs" / "stepped")
-    assert [results[key] for key in ("steps", "epochs", "batch_size", "replicas")] == [4, 1, 32, 2]
 
 
 @pytest.mark.later_lesson
@@ -418,14 +427,15 @@ def test_lesson_follows_the_conventions(lesson):
 
 
 @pytest.mark.parametrize(
-    ("number", "name"), [(3, "small_cnn"), (8, "fashion_cnn_small"), (9, "imdb_lstm"), (15, "mlp")]
+    ("number", "name"),
+    [(3, "small_cnn"), (6, "small_cnn"), (8, "fashion_cnn_small"), (9, "imdb_lstm"), (15, "mlp")],
 )
 def test_a_model_that_a_lesson_writes_out_is_the_one_that_the_helper_builds(number, name):
     def layers_of(net):
         configs = [layer.get_config() | {"name": type(layer)} for layer in net.layers]
         return net.input_shape, configs
 
-    [cell] = tagged(read_notebook(LESSONS[number]), name)
+    [cell] = tagged(read_notebook(LESSONS[number]), "model" if number < 7 else name)
     for model in {name, "imdb_lstm_small"} if number == 9 else {name}:
         names = {"keras": keras, "layers": keras.layers, "plan": SimpleNamespace(model=model)}
         exec(cell.source, names)

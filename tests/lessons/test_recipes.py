@@ -12,27 +12,17 @@ from test_tpu_path import described_strategy
 
 from nbhelpers.data.datasets import SAMPLES
 from nbhelpers.runtime.environment import OFFLINE
-from nbhelpers.tools.lessons import all_lessons, read_notebook, tagged
+from scripts.cells import programs_of
 
-LESSONS = all_lessons()
 # What each must end by printing: this number, or an accuracy of at least 0.9.
-EXACT = {1: 256, 2: 81280}
-ON_TENSORFLOW = [(number, "tensorflow") for number in (1, 2, 3, 4, 5, 6, 11)]
-RECIPES = [*ON_TENSORFLOW, *((number, "jax") for number in (13, 15, 6, 11))]
-# TFDS would ask Google's storage about a data set that is already on disk.
-OFFLINE_TFDS = "import tensorflow_datasets as t; t.core.utils.gcs_utils._is_gcs_disabled = True"
+EXACT = {1: 8, 2: 10 * sum(range(2048))}
+ON_TENSORFLOW = [(number, "tensorflow") for number in (1, 2, 3, 4, 5, 11)]
+RECIPES = [*ON_TENSORFLOW, *((number, "jax") for number in (13, 15, 11))]
 
 
 def recipe_of(number, backend="tensorflow"):
-    [cell] = tagged(read_notebook(LESSONS[number]), "recipe")
-    programs = re.findall(r"(?s)```python\n(.*?)```", cell.source)
-    [program] = [each for each in programs if ('= "jax"' in each) == (backend == "jax")]
+    [program] = [each for each in programs_of(number) if ('= "jax"' in each) == (backend == "jax")]
     return program
-
-
-def lesson_3_listing(without):
-    listing = re.search(r"(?s)```diff\n(.*)```", read_notebook(LESSONS[3]).cells[0].source)[1]
-    return "\n".join(line[2:] for line in listing.splitlines() if not line.startswith(without))
 
 
 @pytest.fixture
@@ -40,7 +30,6 @@ def run_alone(tmp_path, tfds_folder):
     def run_alone(code, hidden=("nbhelpers",)):
         (tmp_path / "recipe.py").write_text(code)
         start = f"import runpy, sys; sys.modules.update(dict.fromkeys({hidden!r}))\n"
-        start += f"{OFFLINE_TFDS}\n" if "tfds" in code else ""
         variables = OFFLINE | {"MNIST_FILE": SAMPLES / "mnist.npz", "TFDS_DATA_DIR": tfds_folder}
         variables |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": 2, "PJRT_NPROC": 4}
         command = sys.executable, "-c", f"{start}runpy.run_path('recipe.py')"
@@ -55,7 +44,8 @@ def run_alone(tmp_path, tfds_folder):
 @pytest.mark.parametrize(("number", "backend"), [each for each in RECIPES if each[0] != 11])
 def test_a_recipe_runs_alone(number, backend, run_alone):
     hidden = ("nbhelpers", "tensorflow") if number in (13, 15) else ("nbhelpers",)
-    last = float(run_alone(recipe_of(number, backend), hidden).split()[-1])
+    printed = run_alone(recipe_of(number, backend), hidden)
+    last = float(re.findall(r"(?<='accuracy': )[\d.]+|[\d.]+$", printed)[-1])
     assert last == EXACT[number] if number in EXACT else 0.9 <= last <= 1
 
 
@@ -73,13 +63,8 @@ def test_lesson_11s_recipe_resumes_exactly(backend, hidden, run_alone, tmp_path)
     assert resumed.split()[-1] == unbroken.split()[-1]
 
 
-@pytest.mark.later_lesson
-def test_lesson_3s_plain_script_runs(run_alone):
-    assert "Epoch 2/2" in run_alone(lesson_3_listing(without="+"))
-
-
-@pytest.mark.parametrize(("number", "backend"), RECIPES)
-def test_a_recipe_passes_the_linter(number, backend, tmp_path):
+@pytest.mark.parametrize(("number", "backend"), [each for each in RECIPES if each[0] > 6])
+def test_a_fenced_recipe_passes_the_linter(number, backend, tmp_path):
     (file := tmp_path / "recipe.py").write_text(recipe_of(number, backend))
     ruff = sys.executable, "-m", "ruff"
     options = "--config", ROOT / "pyproject.toml", file
@@ -91,14 +76,14 @@ def test_a_recipe_passes_the_linter(number, backend, tmp_path):
 
 
 @pytest.mark.later_lesson
-@pytest.mark.parametrize("number", [2, 3, "listing", 4, 5, 6, 11])
+@pytest.mark.parametrize("number", [2, 3, 4, 5, 11])
 def test_a_recipe_traces_under_the_real_tpu_strategy(
     number, tmp_path, tfds_folder, monkeypatch, request
 ):
     """Only finding and starting the chip is replaced."""
     import tensorflow_datasets as tfds
 
-    code = lesson_3_listing(without="-") if number == "listing" else recipe_of(number)
+    code = recipe_of(number)
     (file := tmp_path / "recipe.py").write_text(code)
     strategy, listed, load = described_strategy(8), tf.config.list_physical_devices, tfds.load
     started, shapes, real_run = mock.Mock(), [], strategy.run

@@ -1,23 +1,20 @@
-"""A reader who follows only "Next", on either backend."""
+"""A reader who follows "Next", and one who takes the JAX shortcut."""
 
 import re
 
-import keras
 import pytest
 from conftest import ROOT
 
-import tpu_check
 from nbhelpers.lesson.course import LESSONS
 from nbhelpers.tools.lessons import LESSONS as FOLDER
-from nbhelpers.tools.lessons import cells_of, read_notebook, tagged
+from nbhelpers.tools.lessons import cells_of, read_notebook
 from scripts import outline
+from scripts.cells import programs_of
 
-NAMES = {"tensorflow": "TensorFlow", "jax": "JAX"}
 NOTEBOOKS = {name: read_notebook(FOLDER / f"{name}.ipynb") for name in LESSONS}
 TERMS = re.findall(r"(?m)^### (.*)", (ROOT / "docs" / "glossary.md").read_text())
 # The forms in which the prose uses a term, where they are more than its plural.
 FORMS = {"trace": "trac(e|es|ed|ing)", "warm-up": "warm.up", "rehearsal": "rehears(al|e)"}
-each_backend = pytest.mark.parametrize("backend", NAMES)
 
 
 def prose_of(lesson):
@@ -28,51 +25,45 @@ def title_of(lesson):
     return prose_of(lesson)[0].partition("\n")[0].removeprefix("# ")
 
 
-def walk(backend):
-    lesson, visited = outline.QUICKSTART, []
+def walk(lead):
+    lesson, visited = "00_quickstart", []
     while lesson:
         assert lesson not in visited
         visited.append(lesson)
-        pattern = rf"(?m)^Next(?: on {NAMES[backend]})?: \[.*?\]\((\w+)\.ipynb\)"
-        [lesson] = re.findall(pattern, prose_of(lesson)[-1]) or [None]
+        [lesson] = re.findall(rf"(?m)^{lead}.*?\]\((\w+)\.ipynb\)", prose_of(lesson)[-1]) or [None]
     return visited
 
 
-@each_backend
-def test_next_leads_through_every_lesson_of_one_backend_in_the_readmes_order(backend):
-    _, *walked = visited = walk(backend)
-    assert visited == outline.route(backend)
-    suitable = {name for name, needs in LESSONS.items() if needs.backend in (None, backend)}
-    assert set(walked) == suitable - {outline.QUICKSTART}
+def test_next_and_the_readme_go_in_number_order():
+    in_the_readme = [name for part in outline.parts().values() for name in part]
+    assert walk("Next:") == in_the_readme == sorted(LESSONS)
 
 
-@each_backend
-def test_a_route_is_complete_and_has_recipes_of_its_own_backend(backend):
-    visited = walk(backend)
-    route = visited[1 : visited.index("11_checkpoints") + 1]
-    prose = " ".join(" ".join(cell.split()) for lesson in route for cell in prose_of(lesson))
+def test_the_jax_shortcut_is_the_one_that_the_readme_names():
+    assert [int(lesson[:2]) for lesson in walk("The JAX shortcut")] == [0, 13, 15, 6, 11]
+    assert "the JAX shortcut: lessons 0, 13, 15, 6 and 11." in (ROOT / "README.md").read_text()
+
+
+@pytest.mark.parametrize("lessons", [walk("Next:")[1:7], walk("The JAX shortcut")[1:]])
+def test_the_core_and_the_shortcut_are_each_complete(lessons):
+    prose = " ".join(" ".join(cell.split()) for lesson in lessons for cell in prose_of(lesson))
     for topic in (
         "diagrams/chip.png",
         "diagrams/matrix_unit.png",
         "start at 128 examples for each",
+        "BackupAndRestore",
     ):
         assert topic in prose
-    ours = ""
-    for lesson in route:
-        [cell] = tagged(NOTEBOOKS[lesson], "recipe")
-        programs = re.findall(r"(?s)```python\n(.*?)```", cell.source)
-        [program] = [each for each in programs if ('= "jax"' in each) == (backend == "jax")]
-        assert "jit_compile" not in program
-        ours += program
-    for needed in ("mixed_bfloat16", "steps_per_execution", ".export(", "BackupAndRestore"):
-        assert needed in ours
+    programs = "".join(each for lesson in lessons for each in programs_of(int(lesson[:2])))
+    for needed in ("mixed_bfloat16", "steps_per_execution", ".export("):
+        assert needed in programs
 
 
-@each_backend
-def test_no_term_is_used_before_it_is_explained(backend):
+@pytest.mark.parametrize("lead", ["Next:", "The JAX shortcut"])
+def test_no_term_is_used_before_it_is_explained(lead):
     """A term is explained where it is in bold. A lesson's opening may name what it will explain."""
     early, unexplained = {}, set(TERMS)
-    for lesson in walk(backend):
+    for lesson in walk(lead):
         cells = [re.sub(r"(?s)```.*?```|!\[.*?\)|\]\(.*?\)", " ", c) for c in prose_of(lesson)]
         opening, _, cells[0] = cells[0].partition("\n## ")
         sections = [" ".join(each.split()) for cell in cells for each in cell.split("\n## ")]
@@ -104,5 +95,5 @@ def test_a_lesson_has_one_name_and_the_readme_lists_each_once():
 def test_the_readmes_report_is_what_its_code_prints(capsys):
     readme = (ROOT / "README.md").read_text()
     code, shown = re.search(r"(?s)```python\n(.*?)```\s+```text\n(.*?)```", readme).groups()
-    exec(code, {"keras": keras, "tpu_check": tpu_check})
+    exec(code, {})
     assert set(shown.splitlines()) - set(capsys.readouterr().out.splitlines()) == {"  ..."}

@@ -6,19 +6,27 @@ Nothing here runs on a TPU: the TPUStrategy is real, and its devices are only de
 import functools
 import itertools
 
-import jupytext
+import keras
 import pytest
 import tensorflow as tf
-from conftest import ROOT, SOUND
+from conftest import SOUND
 from tensorflow.core.protobuf.tpu import topology_pb2
 from tensorflow.python.client.session import _DeviceAttributes
 from tensorflow.python.tpu.tpu_system_metadata import TPUSystemMetadata
 
 import nbhelpers
 from nbhelpers.lesson.settings import Settings
+from nbhelpers.tools.lessons import cells_of, tagged
+from scripts.cells import execute, twin_of
 
 BASICS = ["03", "04"]
 LATER = ["05", "06", "07", "08", "09", "11", "14"]
+# Training stops where it would need the chip, so these reach each lesson's step for scoring.
+SCORING = {
+    "03": "net.evaluate(validation_batches, steps=validation_steps, verbose=0)",
+    "04": "score(validation_examples)",
+    "05": "",  # It scores on the host.
+}
 later_lesson, slow = pytest.mark.later_lesson, pytest.mark.slow
 # These cells only time pipelines or run preflight, which is slow and makes no step.
 SKIPPED_CELLS = ("after_one_pass(", "def eight_steps(", "nbhelpers.preflight(")
@@ -51,21 +59,24 @@ class Reached(BaseException):
 
 def run_lesson(number, strategy, on_run, tmp_path, monkeypatch, done):
     """Execute a lesson's cells with `strategy` until `done()`, going on past failed TPU steps."""
-    [twin] = (ROOT / "notebooks" / "src").glob(f"{number}_*.py")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(Settings, "connect", lambda _: strategy)
     monkeypatch.setattr(strategy, "run", functools.partial(on_run, strategy.run))
-    names = {}
-    for index, cell in enumerate(jupytext.read(twin).cells):
-        if cell.cell_type == "code" and not any(text in cell.source for text in SKIPPED_CELLS):
-            (file := tmp_path / f"cell_{index}.py").write_text(cell.source)  # For AutoGraph.
+    names, notebook = {}, twin_of(number)
+    sources = [cell.source for cell in cells_of(notebook, "code")]
+    if number in SCORING:  # Their recipes are enough, and must take their branches for a TPU.
+        *recipe, _ = (cell.source for cell in tagged(notebook, "recipe"))
+        sources = [*sources[:2], recipe[0], "hardware = 'tpu'", *recipe[1:], SCORING[number]]
+    for source in sources:
+        if not any(text in source for text in SKIPPED_CELLS):
             try:
-                exec(compile(cell.source, file, "exec"), names)
+                execute(source, names)
             except tf.errors.InvalidArgumentError as error:
                 assert "No OpKernel was registered to support Op 'TPU" in error.message
             except Reached:
                 pass
             if done():
+                keras.config.set_dtype_policy("float32")  # Lesson 3 sets another on a TPU.
                 return names
     pytest.fail("The lesson ended before its step was reached.")
 
@@ -90,14 +101,15 @@ def test_traces_under_the_real_tpu_strategy(lesson, cores, tmp_path, monkeypatch
             inputs.extend(tf.nest.flatten(args, expand_composites=True))
         return result
 
-    wanted = {"train_step", "test_step"} if lesson == "04" else {"train_step"}
+    wanted = {"train_step", "test_step"} if SCORING.get(lesson) else {"train_step"}
     strategy = described_strategy(cores)
     names = run_lesson(
         lesson, strategy, record, tmp_path, monkeypatch, lambda: wanted <= set(graphs)
     )
 
+    size = names["plan"].batch_size if "plan" in names else names["size"]
     assert all(x.shape.is_fully_defined() for x in inputs)
-    assert {x.shape[0] for x in inputs} == {names["plan"].batch_size // cores}
+    assert {x.shape[0] for x in inputs} == {size // cores}
     ops = graphs["train_step"].get_operations()
     [metadata] = [op for op in ops if op.type == "TPUReplicateMetadata"]
     assert metadata.get_attr("num_replicas") == cores

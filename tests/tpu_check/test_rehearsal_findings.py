@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 from conftest import BACKEND, cli
 from mistakes import CASES, CLOCK, script_of
-from test_recipes import LESSONS, RECIPES, recipe_of
+from test_notebooks import LESSONS
+from test_recipes import RECIPES, recipe_of
 
 from nbhelpers.data.datasets import SAMPLES
-from nbhelpers.tools.lessons import read_notebook, tagged
 
 SCRIPTS = Path(__file__).with_name("scripts")
 KINDS = {
@@ -143,11 +143,8 @@ def test_a_script_in_the_manner_of_a_public_example(name, tmp_path, tfds_folder)
 @slow
 @pytest.mark.parametrize(("number", "backend"), [(0, "jax"), *RECIPES])
 def test_a_recipe_of_the_course_has_no_error(number, backend, tmp_path, tfds_folder):
-    [cell] = tagged(read_notebook(LESSONS[number]), "recipe")
     variables = {"MNIST_FILE": SAMPLES / "mnist.npz", "TFDS_DATA_DIR": tfds_folder}
-    report = rehearsed_text(
-        recipe_of(number, backend) if number else cell.source, tmp_path, env=variables
-    )
+    report = rehearsed_text(recipe_of(number, backend), tmp_path, env=variables)
     assert report["ok"] and report["finished"], report["printed"]
 
 
