@@ -18,7 +18,7 @@ LIKELY_MISTAKES = {
     ),
     r"larger rank|pad to a smaller size": "Cut long rows before you pad.",
     r"PerReplica": "That holds a tensor for each replica. Compute on it inside strategy.run.",
-    r"out of range for `value` with rank 0": (
+    r"reduction dimension 0 for input with 0 dimensions|`value` with rank 0": (
         "Each replica has already summed its share, so no batch axis is left. Use axis=None."
     ),
     r"symbolic `?tf.Tensor|SymbolicTensor|Graph execution": (

@@ -18,7 +18,7 @@ def with_probabilities(answer: Answer) -> Trials:
     yield Trial("a model", is_model, True, hint)
     hint = 'give keras.Input a dtype="uint8", so that a client sends one byte for each pixel.'
     yield Trial("  takes", served.inputs[0].dtype, "uint8", hint)
-    for pixel in (255, 51):
+    for pixel in (51, 255):
         outputs = np.asarray(served(np.array([[pixel, 0, 0, 0]], "uint8")))[0]
         hint = "those are logits. Add a softmax."
         yield Trial(f"a pixel of {pixel}: the sum", outputs.sum(), 1.0, hint)

@@ -146,7 +146,7 @@ nbhelpers.plots.predictions(pictures, labels, logits, list("0123456789"))
 """
 ## Where to go from here
 
-Lessons 1 to 6 are the core of the course. They take one model from connecting to a TPU, through three ways of
+Lessons 1 to 6 are the heart of the course. They take one model from connecting to a TPU, through three ways of
 training it, to a server. They use TensorFlow, as most TPU code that you will meet does.
 
 Every lesson also runs without a TPU, so you can save your TPU hours for training. If you forget a term,

@@ -199,7 +199,7 @@ quarter too low. A weight of 8 / 6 on each real row cancels that.
 
 Here is the cure for any dataset. Two details make it carry over to a TPU, and to other models.
 
-- **It repeats, and returns the number of steps in one pass.** `steps_per_execution`, which
+- **It repeats, and returns the number of steps in one pass.** The option **`steps_per_execution`**, which
   [lesson 5](05_multi_step.ipynb) explains, makes Keras take several steps in each call to the chip. Keras then
   keeps the batch size fixed only if the data never ends. It also runs only whole calls, so we pad up to those.
   With batches of 4 and 3 steps in a call, our six numbers would become 12 rows: six of weight 2, and six of weight 0.

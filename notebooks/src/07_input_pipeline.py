@@ -293,7 +293,7 @@ print(f"After {run.step} steps from the shards: test {test}")
 
 # %% [markdown]
 """
-**When must the files be in a bucket?** A TPU VM, as in Colab and Kaggle, reads its own disk. The
+When must the files be in a **bucket**, a folder in Google's cloud storage? A TPU VM, as in Colab and Kaggle, reads its own disk. The
 other hosts of a large slice cannot see your disk, so there the file names must start with
 `gs://`. The code stays the same. To reach a private bucket from Colab, first run
 `from google.colab import auth` and `auth.authenticate_user()`.

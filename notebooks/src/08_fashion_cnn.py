@@ -145,7 +145,8 @@ To build your table in Colab:
 2. Mount Drive and point `output_dir` at it, because changing the runtime wipes the disk.
 3. Run all on the CPU, GPU and TPU runtimes in turn.
 
-The chart also shows preflight's estimate for this model and batch, on this run's TPU or else on one v5e
+**Preflight** is this course's check of a model for a TPU, which [lesson 10](10_preflight.ipynb) explains.
+The chart also shows its estimate for this model and batch, on this run's TPU or else on one v5e
 chip. It leaves out the input and the calls from Python, so a real run of so small a model will
 be well below it.
 """
@@ -225,7 +226,7 @@ print(f"{mixed_steps} steps in {layer.compute_dtype}, with weights in {layer.var
 
 # %% [markdown]
 """
-What would we gain on a TPU? Training keeps the layers' outputs, the activations, for the
+What would we gain on a TPU? Training keeps the layers' outputs, the **activations**, for the
 backward pass. In most networks they take far more memory than the weights, and moving them takes
 much of the step. A CPU cannot show that, so we ask preflight about Colab's chip, `v5e-1`, at a
 batch that suits it.

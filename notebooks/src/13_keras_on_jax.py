@@ -223,7 +223,7 @@ history = net.fit(
 The `val_` figures are the test set's, which is harmless only because we decide nothing by them.
 
 The first epoch includes compiling. The timer leaves that out, so we can set a step's time beside
-preflight's estimate of the chip's own work. Without a TPU we ask about Colab's one chip. On a TPU, both
+an estimate of the chip's own work from **preflight**, this course's check of a model for a TPU. Without a TPU we ask about Colab's one chip. On a TPU, both
 figures are for your own chips, and the gap between them is mostly the host's doing.
 """
 

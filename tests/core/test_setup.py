@@ -155,9 +155,10 @@ def test_colabs_tpu_image_gets_a_tensorflow_that_leaves_the_chip_alone(set_up, d
 
 @pytest.mark.parametrize("options", [{"device": "cpu"}, {"tpu_name": "my-pod"}])
 def test_a_run_without_this_hosts_chip_gets_no_tpu_recipe(set_up, options, capsys):
-    set_up(KAGGLE, **options)
+    client = {"google-api-python-client": "2.0.0", "oauth2client": "4.1.3"}  # For a TPU's name.
+    set_up(replace(KAGGLE, packages=KAGGLE.packages | client), **options)
     assert (set_up.pip, "tensorflow-tpu" in capsys.readouterr().out) == ([], False)
-    set_up(MENDED, **options)
+    set_up(replace(MENDED, packages=MENDED.packages | client), **options)
     assert not set(environment.PLUGIN_VARIABLES) & set(os.environ)
 
 

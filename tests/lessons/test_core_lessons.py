@@ -160,10 +160,9 @@ def test_one_replica_and_eight_train_and_score_alike(number, task):
 
     # The 37 test examples fill no whole batch. Plain Keras takes them in one.
     x, y = next(iter(on_one["test_examples"].batch(37)))
-    from_eight.compile(loss=on_one["loss"], metrics=on_one["new_metrics"]())
-    exact = from_eight.test_on_batch(x, y, return_dict=True)
-    assert on_one["test"] == pytest.approx(exact, rel=1e-4)
-    assert on_eight["test"] == pytest.approx(exact, rel=1e-4)
+    for names, saved in ((on_one, from_one), (on_eight, from_eight)):
+        saved.compile(loss=names["loss"], metrics=names["new_metrics"]())
+        assert names["test"] == pytest.approx(saved.test_on_batch(x, y, return_dict=True), rel=1e-4)
 
     # And the steps are those of plain Keras, on the batches that the cell made.
     keras.utils.set_random_seed(0)
