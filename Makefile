@@ -8,8 +8,13 @@ PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 course: $(READY)  ## Run the lessons, e.g. make course ARGS="03 -p epochs 1"
 	$(BIN)/nbhelpers run $(ARGS)
 
-basics: $(READY)  ## Run lessons 0 to 6
-	$(BIN)/nbhelpers run 0 1 2 3 4 5 6 $(ARGS)
+# Importing and tracing use one core, so lessons run two at a time. An accelerator serves only one.
+FIND_CHIP := from nbhelpers.runtime.machine import find_chip; print(find_chip() or "")
+ACCELERATOR = $(shell $(BIN)/python -c '$(FIND_CHIP)')$(wildcard /dev/nvidiactl)
+# ARGS may name a remote one.
+JOBS = $(if $(ACCELERATOR)$(ARGS),1,2)
+basics: $(READY)  ## Run lessons 0 to 6. With JOBS=1 their speeds are not disturbed
+	$(BIN)/nbhelpers run 0 1 2 3 4 5 6 --jobs $(JOBS) $(ARGS)
 
 # The first variable makes .venv's kernel win over a "python3" of the user's. The second has the
 # manual's Markdown open rendered. The last three options keep JupyterLab offline.
@@ -68,9 +73,7 @@ $(READY): requirements.txt pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(0 if (3, 11) <= sys.version_info[:2] <= (3, 13) else \
 		"This needs Python 3.11 to 3.13. Name one, as in: make course PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --no-deps --no-compile -r requirements.txt
-	@# pip would compile on one core. Like pip, pass over the few files that are not valid Python.
-	@$(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib || true
+	$(BIN)/python -m pip install --quiet --no-deps -r requirements.txt
 	$(BIN)/python -m pip install --quiet --no-deps -e .
 	@# KerasHub needs an older Keras. Only the set-up of its lessons looks in this folder.
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/keras-for-hub keras==3.15.1
