@@ -48,9 +48,10 @@ def compete(name: str, replicas: int, options: Namespace, referee: Connection) -
 
     from nbhelpers.training.plan import largest_divisor
 
-    scope: Any = contextlib.nullcontext()  # On one CPU nobody would give fit a strategy.
-    strategy = nbhelpers.connect(device, options.tpu_name, replicas)
+    strategy: Any = None  # On one CPU nobody would use one.
+    scope: Any = contextlib.nullcontext()
     if (device, replicas) != ("cpu", 1):
+        strategy = nbhelpers.connect(device, options.tpu_name, replicas)
         scope, replicas = strategy.scope(), strategy.num_replicas_in_sync
     mnist = nbhelpers.load_data("mnist", "full")
     steps_per_epoch = options.steps_per_epoch or mnist.train_examples // options.batch_size
@@ -83,8 +84,8 @@ def compete(name: str, replicas: int, options: Namespace, referee: Connection) -
 
     if name == "lesson_5":
         numbers = {"steps_per_epoch": steps_per_epoch, "steps_per_execution": fused_steps}
-        given = numbers | {"hardware": device}
-        net, optimizer = _lesson_5(options, strategy, given, begin_training, between_epochs)
+        given = vars(options) | numbers | {"device": device}
+        net, optimizer = _lesson_5(Namespace(**given), strategy, begin_training, between_epochs)
     else:
         keras.utils.set_random_seed(options.seed)
         with scope:
@@ -127,23 +128,25 @@ def compete(name: str, replicas: int, options: Namespace, referee: Connection) -
 def _lesson_5(
     options: Namespace,
     strategy: Any,
-    given: dict[str, Any],
     begin_training: Callable[[Any], None],
     between_epochs: Callable[[Any], dict[str, float]],
 ) -> tuple[Any, Any]:
     """Run the lesson's own cells. Where it would validate, the referee gives the others a turn."""
+    import tensorflow as tf
 
     def make_scorer(net: Any, _loss: Any) -> Callable[[Any], dict[str, float]]:
         begin_training(net)
         return between_epochs
 
-    settings = Namespace(connect=lambda: strategy, device=given.pop("hardware"))
-    vars(settings).update(preset="full", folder=None)
-    names = run_cells(
-        5, "parameters", "connect", "loop", "fusing", "data", "model", settings=settings
+    strategy = strategy or tf.distribute.get_strategy()
+    settings = Namespace(
+        connect=lambda: strategy, device=options.device, preset="full", folder=None
     )
-    names |= given | {"learning_rate": RATE, "make_scorer": make_scorer}
-    names |= {name: getattr(options, name) for name in ("epochs", "batch_size", "seed")}
+    definitions = "parameters", "connect", "loop", "fusing", "data", "model"
+    names = run_cells(5, *definitions, settings=settings)
+    for name in ("epochs", "steps_per_epoch", "steps_per_execution", "batch_size", "seed"):
+        names[name] = getattr(options, name)
+    names |= {"learning_rate": RATE, "make_scorer": make_scorer}
     names["new_model"] = lambda: _build_model(options.model)
     [training] = tagged(twin_of(5), "training")
     execute(training.source, names)
