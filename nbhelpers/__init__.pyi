@@ -13,6 +13,7 @@ from nbhelpers.backends.devices import connect as connect
 from nbhelpers.backends.devices import cpu_strategy as cpu_strategy
 from nbhelpers.data.batches import evaluation_batches as evaluation_batches
 from nbhelpers.data.batches import training_batches as training_batches
+from nbhelpers.data.datasets import check_tfds as check_tfds
 from nbhelpers.data.datasets import load_data as load_data
 from nbhelpers.images.backbones import build_backbone as build_backbone
 from nbhelpers.images.sets import load_images as load_images

@@ -90,8 +90,11 @@ def read_tfds(name: str, train_split: str, test_split: str) -> dict[str, np.ndar
     return arrays
 
 
-def load_tfds(name: str, split: str | None = None) -> tuple[Any, Any]:
-    """`tfds.load` as (input, label) pairs with the data set's info, failing fast when offline."""
+def check_tfds(name: str) -> None:
+    """Stop within seconds if TFDS has no such (input, label) pairs on disk or within reach.
+
+    Offline, `tfds.load` itself goes on trying for minutes.
+    """
     import tensorflow_datasets as tfds
 
     if not hasattr(tfds, "core"):
@@ -101,17 +104,26 @@ def load_tfds(name: str, split: str | None = None) -> tuple[Any, Any]:
         raise ParameterError(
             f"{name!r} is not a file, a folder or a TFDS data set.{suggestion(name, known)}"
         )
-    data_dir = os.getenv("TFDS_DATA_DIR") or None  # TFDS itself reads it only once, on import.
-    builder = tfds.builder(name, data_dir=data_dir)
+    builder = tfds.builder(name, data_dir=_tfds_folder())
     if not builder.info.supervised_keys:
         raise DataError(f"TFDS's {name} does not consist of (input, label) pairs. Choose another.")
-    try:
-        if not builder.is_prepared():
+    if not builder.is_prepared():
+        try:
             check_reachable(next(iter(builder.url_infos or {}), None))
-            print(f"Downloading {name} with TensorFlow Datasets.")
+        except OSError as error:
+            raise _no_download(name, error) from error
+        print(f"Downloading {name} with TensorFlow Datasets.")
+
+
+def load_tfds(name: str, split: str | None = None) -> tuple[Any, Any]:
+    """`tfds.load` as (input, label) pairs with the data set's info, failing fast when offline."""
+    check_tfds(name)
+    import tensorflow_datasets as tfds
+
+    try:
         with contextlib.redirect_stdout(io.StringIO()):
             return tfds.load(
-                name, split=split, data_dir=data_dir, as_supervised=True, with_info=True
+                name, split=split, data_dir=_tfds_folder(), as_supervised=True, with_info=True
             )
     except tfds.download.download_manager.NonMatchingChecksumError as error:
         raise DataError(
@@ -120,8 +132,17 @@ def load_tfds(name: str, split: str | None = None) -> tuple[Any, Any]:
             "TFDS_DATA_DIR at a folder that has it."
         ) from error
     except (OSError, tfds.download.DownloadError) as error:
-        raise DataError(
-            f"{name} is not in {builder.data_dir_root} and cannot be downloaded ({error}). Connect "
-            "to the internet (on Kaggle, turn on Internet in the settings), or point TFDS_DATA_DIR "
-            "at a folder that has it. An installed course also runs offline with preset 'quick'."
-        ) from error
+        raise _no_download(name, error) from error
+
+
+def _tfds_folder() -> str | None:
+    return os.getenv("TFDS_DATA_DIR") or None  # TFDS itself reads it only once, on import.
+
+
+def _no_download(name: str, error: Exception) -> DataError:
+    return DataError(
+        f"{name} is not in {_tfds_folder() or '~/tensorflow_datasets'} and cannot be downloaded "
+        f"({error}). Connect to the internet (on Kaggle, turn on Internet in the settings), or "
+        "point TFDS_DATA_DIR at a folder that has it. An installed course also runs offline with "
+        "preset 'quick'."
+    )

@@ -31,6 +31,8 @@ steps_per_execution: int = 50  # The most steps in one call to the device
 import nbhelpers
 
 settings = nbhelpers.start("03_keras_fit", globals())  # Before Keras is imported.
+if settings.preset == "full":
+    nbhelpers.check_tfds("mnist")  # Offline, a download would go on trying for minutes.
 
 # %% tags=["recipe", "connect"]
 # Recipe: connect.
@@ -234,8 +236,8 @@ theirs together. Accuracy, mean absolute error, AUC and mean IoU are of that kin
 of a batch with each other, such as Pearson's correlation or a ranking score, sees only one replica's few rows, and
 is wrong or NaN. Compute such a score afterwards, from all the predictions.
 
-A loss of the whole batch has the same trouble. `keras.losses.Dice()` is one, unless you give it an `axis`. With that it has
-one loss for each example, so set `shape` to `()` above.
+A loss of the whole batch, such as `keras.losses.Dice()`, has the same trouble. Give it `axis=(1, 2, 3)`, so that it returns
+one loss for each example, and then set `shape` to `()` above.
 
 ## Switch on bfloat16
 
@@ -305,7 +307,7 @@ with strategy.scope():
         steps_per_execution=steps_in_a_call,
     )
 
-began, ended = [], []  # When each epoch's training did.
+began, ended = [], []  # To time each epoch without its validation.
 clock = keras.callbacks.LambdaCallback(
     on_epoch_begin=lambda epoch, logs: began.append(time.perf_counter()),
     on_test_begin=lambda logs: ended.append(time.perf_counter()),
@@ -433,8 +435,9 @@ Then make it your own, here or there, by changing two cells.
 
 - **The data cell** must define `train_examples`, `validation_examples` and `test_examples`. Each yields single
   (inputs, labels) pairs of fixed shapes, and knows its length. If `len` fails on yours, add
-  `.apply(tf.data.experimental.assert_cardinality(count))`.
-- **The model cell** must define `new_model`, `new_optimizer`, `new_metrics` and `loss`.
+  `.apply(tf.data.experimental.assert_cardinality(count))`. Also set `source` to a name for your data.
+- **The model cell** must define `new_model`, `new_optimizer`, `new_metrics` and `loss`. The model must
+  begin with `keras.Input`, and have one output.
 
 For large examples, lower `batch_size` to fit the chip, and the training cell's shuffle buffer to fit the host.
 

@@ -30,6 +30,8 @@ steps_per_execution: int = 1  # This has no effect here, since the loop takes on
 import nbhelpers
 
 settings = nbhelpers.start("04_custom_loop", globals())  # Before Keras is imported.
+if settings.preset == "full":
+    nbhelpers.check_tfds("mnist")  # Offline, a download would go on trying for minutes.
 
 # %% tags=["recipe", "connect"]
 # Recipe: connect.
@@ -537,8 +539,9 @@ Then make it your own, here or there, by changing two cells.
 
 - **The data cell** must define `train_examples`, `validation_examples` and `test_examples`. Each yields single
   (inputs, labels) pairs of fixed shapes, and knows its length. If `len` fails on yours, add
-  `.apply(tf.data.experimental.assert_cardinality(count))`.
-- **The model cell** must define `new_model`, `new_optimizer`, `new_metrics` and `loss`.
+  `.apply(tf.data.experimental.assert_cardinality(count))`. Also set `source` to a name for your data.
+- **The model cell** must define `new_model`, `new_optimizer`, `new_metrics` and `loss`. The model must
+  begin with `keras.Input`, and have one output.
 
 For large examples, lower `batch_size` to fit the chip, and the training cell's shuffle buffer to fit the host.
 

@@ -34,6 +34,8 @@ steps_per_execution: int = 1  # The most steps in one call. On a TPU, try 50
 import nbhelpers
 
 settings = nbhelpers.start("06_cpu_inference", globals())  # Before Keras is imported.
+if settings.preset == "full":
+    nbhelpers.check_tfds("mnist")  # Offline, a download would go on trying for minutes.
 
 # %%
 import json

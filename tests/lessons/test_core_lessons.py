@@ -6,6 +6,7 @@ import re
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import keras
 import numpy as np
@@ -17,6 +18,7 @@ from stand_ins import report_two
 
 import nbhelpers
 from nbhelpers.backends import devices
+from nbhelpers.data import datasets
 from nbhelpers.lesson.settings import Settings
 from nbhelpers.tools.lessons import all_lessons, cells_of, declared_parameters, tagged
 from scripts.cells import execute, run_cells, twin_of
@@ -234,6 +236,15 @@ def test_stepping_through(number):
         with pytest.raises(AssertionError, match="Training did not finish"):
             run_tagged(number, tried, "saving")
     assert (names["folder"] / "model.keras").read_bytes() == saved
+
+
+@pytest.mark.parametrize("number", [3, 4, 5, 6])
+def test_full_data_that_is_out_of_reach_stops_the_set_up(number, monkeypatch, tmp_path):
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
+    monkeypatch.setattr(datasets, "check_reachable", mock.Mock(side_effect=OSError("offline")))
+    names = run_cells(number, "parameters") | {"preset": "full"}
+    with pytest.raises(nbhelpers.DataError, match="cannot be downloaded"):
+        run_tagged(number, names, "setup")
 
 
 def test_none_is_refused_where_the_page_shows_a_number():
