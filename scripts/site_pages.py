@@ -16,15 +16,6 @@ def replace_content(tag: Tag, markup: str) -> None:
     tag.extend(list(parsed.contents))
 
 
-def listing_line(line: str) -> str:
-    """A line of a diff, in parts that let Copy leave out the marks and the removed lines."""
-    if not line.strip():
-        return line
-    kind = {"+": "added", "-": "removed"}.get(line[0], "kept")
-    marker, code = html.escape(line[:2].rstrip("\n")), html.escape(line[2:] or "\n")
-    return f'<span class="{kind}"><span class="marker">{marker}</span>{code}</span>'
-
-
 def descriptions(notebook: Any) -> list[str]:
     """The alternative text of each chart, which MyST-NB would only take for a whole cell."""
     return [
@@ -37,14 +28,11 @@ def descriptions(notebook: Any) -> list[str]:
 
 def finish_lesson(file: Path, notebook: Any) -> None:
     page = BeautifulSoup(file.read_text(encoding="utf-8"), "html.parser")
-    # The theme's Previous and Next know one order. The lesson's own "Next" knows both routes.
+    # A lesson ends with a "Next" of its own, which also knows the JAX shortcut.
     for buttons in page.select(".related-pages"):
         buttons.decompose()
     for chart, text in zip(page.select(".cell_output img"), descriptions(notebook), strict=True):
         chart["alt"] = text
     for printed in page.select(".cell_output .highlight pre"):
         replace_content(printed, keep_columns(html.escape(printed.get_text())))
-    for listing in page.select(".highlight-diff pre"):
-        lines = listing.get_text().splitlines(keepends=True)
-        replace_content(listing, "".join(map(listing_line, lines)))
     file.write_text(str(page), encoding="utf-8")

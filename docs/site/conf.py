@@ -20,4 +20,3 @@ html_show_copyright = html_copy_source = html_domain_indices = False
 html_static_path = ["style.css", "search.js"]
 html_css_files = ["style.css"]
 html_js_files = ["search.js"]
-copybutton_exclude = ".removed, .marker"  # Copy gives the program that a listing's changes make.

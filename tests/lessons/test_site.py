@@ -13,7 +13,6 @@ from conftest import ROOT, run
 import nbhelpers
 from nbhelpers.tools.lessons import all_lessons, read_notebook
 from scripts.outline import parts
-from scripts.site_pages import listing_line
 
 pytestmark = pytest.mark.later_lesson
 
@@ -99,16 +98,6 @@ def test_the_python_reference_is_whole_and_linked(site, pages):
     assert pages[site / "docs" / "reference.html"].select('article a[href="python.html"]')
 
 
-def test_a_listing_keeps_its_text_and_marks_what_copy_leaves_out():
-    listing = "  if a <b:\n-     old()\n+     new()\n+\n\n  end()\n"
-    marked = "".join(map(listing_line, listing.splitlines(keepends=True)))
-    block = BeautifulSoup(f"<pre>{marked}</pre>", "html.parser")
-    assert block.text == listing
-    for left_out in block.select(".removed, .marker"):
-        left_out.extract()
-    assert block.text == "if a <b:\n    new()\n\n\nend()\n"
-
-
 def first_result(tab, address, query):
     tab.goto(f"{address}/search.html?q={quote(query)}")
     return tab.locator("ul.search li a").first
@@ -166,10 +155,9 @@ def test_nothing_is_cut_off(site, pages, browser, address, width):
 def test_copy_gives_python_and_download_gives_a_file(browser, address):
     tab = browser.new_page(permissions=["clipboard-read", "clipboard-write"])
     tab.goto(f"{address}/notebooks/03_keras_fit.html")
-    tab.locator(".highlight-diff .copybtn").first.click()
+    tab.locator(".tag_training .cell_input .copybtn").first.click()
     copied = tab.evaluate("navigator.clipboard.readText()")
     assert "strategy.scope()" in ast.unparse(ast.parse(copied))
-    assert tab.locator(".highlight-diff .removed").first.text_content()[2:] not in copied
     with tab.expect_download() as download:
         tab.locator("a.download").click()
     assert download.value.suggested_filename == "03_keras_fit.ipynb"
