@@ -42,6 +42,8 @@ import keras
 
 keras.utils.set_random_seed(seed)
 sample = resources.files("nbhelpers") / "samples" / "mnist.npz"
+if os.getenv("MNIST_FILE") == str(sample):  # This cell has run before, perhaps with another preset.
+    del os.environ["MNIST_FILE"]
 if settings.preset == "quick" and sample.is_file() and not os.getenv("MNIST_FILE"):
     os.environ["MNIST_FILE"] = str(sample)
     print("The program will read the course's sample of MNIST, not all of it.")

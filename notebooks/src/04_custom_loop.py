@@ -208,7 +208,7 @@ with_clipped_sum = compare(squared_error, optimizer_class=ClipsTheSum)
 ## Second surprise: dropout
 
 A Keras layer draws its random numbers from a `SeedGenerator`, which keeps its state in a variable. That variable is
-mirrored like any other. Here is the mask that dropout then draws on each of eight replicas.
+mirrored like any other. Here is the mask that dropout then draws on each of eight logical CPU devices.
 """
 
 # %%

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import os
 import re
 import sys
 from pathlib import Path
@@ -245,6 +246,17 @@ def test_full_data_that_is_out_of_reach_stops_the_set_up(number, monkeypatch, tm
     names = run_cells(number, "parameters") | {"preset": "full"}
     with pytest.raises(nbhelpers.DataError, match="cannot be downloaded"):
         run_tagged(number, names, "setup")
+
+
+@pytest.mark.jax
+def test_the_quickstart_takes_its_sample_only_when_asked_to(monkeypatch):
+    names = run_cells(0, "parameters", "setup")
+    assert os.environ["MNIST_FILE"] == str(names["sample"])
+    run_tagged(0, names | {"preset": "full"}, "setup")
+    assert "MNIST_FILE" not in os.environ
+    monkeypatch.setenv("MNIST_FILE", "mine.npz")
+    run_tagged(0, names, "setup")
+    assert os.environ["MNIST_FILE"] == "mine.npz"
 
 
 def test_none_is_refused_where_the_page_shows_a_number():
