@@ -127,7 +127,7 @@ newest chips.
 ![The example (1, 2, 3) enters a 3 by 3 grid of weights from the left. Each cell multiplies its input by its weight and adds the sum from the cell above. The output (4, 9, 7) leaves at the bottom.](diagrams/matrix_unit.png)
 
 To keep such a grid full, every move has to be planned in advance. So a compiler, **XLA**, first turns a
-whole training step into one program, for one set of tensor shapes. On a TPU, our lone product above becomes
+whole training step into one program, for one set of tensor shapes. On a TPU, our lone product above would become
 a tiny program of its own, which is fine for a test and far too slow for training. Most of this course follows
 from that.
 

@@ -145,7 +145,7 @@ for place, built in (("outside", outside), ("inside", inside)):
 # %% [markdown]
 """
 The first model would train without any error, and without the strategy's replicas. On a TPU with one chip both
-counts are 1, but only the second model has the strategy that compiles its steps for that chip. So build the
+counts would be 1, but only the second model has the strategy that compiles its steps for that chip. So build the
 model in the scope, and call `compile` there too.
 
 ## Second mistake: a batch of unknown size
@@ -257,7 +257,7 @@ The update is rounded away, so that weight would never learn. The cure is the po
 then compute their outputs in bfloat16, and keep their weights in float32.
 
 Set the policy before you build the model. Keep the last layer in float32, as ours is, for an accurate loss. Most CPUs
-are slow at bfloat16, so we use it only on a TPU.
+are slow at bfloat16, so this cell sets it only if you have a TPU.
 """
 
 # %% tags=["recipe", "precision"]

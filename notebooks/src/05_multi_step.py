@@ -128,7 +128,7 @@ def make_loop(strategy, train_step):
 ## What a call costs
 
 A CPU is so slow at a real model's arithmetic that the cost of a call would be lost in it. To see what a TPU sees, we need
-a step that is as light for a CPU as ours is for a TPU. So we use one dense layer, on random numbers.
+a step that is as light for a CPU as ours should be for a TPU. So we use one dense layer, on random numbers.
 
 Without a TPU we also use TensorFlow's default strategy, which has a single device. A `MirroredStrategy` takes longer to hand
 out a batch than so light a step takes to run.
@@ -401,7 +401,7 @@ print(f"many_steps was traced {many_steps.experimental_get_tracing_count()} time
 """
 ## What you gave up
 
-Lesson 4 could chart the loss of every step. Here we see one total for each call, because inside a call there is no Python.
+Lesson 4 could chart the loss of every step. This loop gets only one total from each call, because inside a call there is no Python.
 
 - Logging, saving and early stopping wait until the call ends, and so does the news of a NaN.
 - `print` runs only while tracing, and a debugger cannot stop in the loop.

@@ -2,7 +2,7 @@
 """
 # 6. Predict on a CPU
 
-You have trained on a TPU, with large batches of scaled pixels. Your server has no TPU, and gets raw images one at a time.
+Suppose that you have trained on a TPU, with large batches of scaled pixels. Your server has no TPU, and gets raw images one at a time.
 How does the model make the trip?
 
 You will load a model on the CPU, see two ways in which it fails a server, and mend them. Then you will export it in two
@@ -226,7 +226,7 @@ for name, chances in (("scaled", meant), ("raw", misread)):
 Most answers survive, so a quick try would not reveal the fault. But some change, and the model's confidence no longer means
 anything. The cure is to put the scaling inside what you ship.
 
-One more thing travels with a file: its dtype policy. A model that lesson 3 trains on a TPU still computes in bfloat16 on your server,
+One more thing travels with a file: its dtype policy. If you run lesson 3 on a TPU, its model will still compute in bfloat16 on your server,
 where that is usually slower. Its weights are float32 anyway, so we rebuild it from its description, under the `float32` policy.
 """
 
