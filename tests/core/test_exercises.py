@@ -11,6 +11,7 @@ from test_tpu_path import described_strategy
 
 import nbhelpers
 from nbhelpers.tools.lessons import all_lessons, read_notebook, tagged
+from scripts.cells import execute
 
 LESSONS = all_lessons()
 ON_JAX = (13, *range(15, 23))
@@ -108,7 +109,7 @@ def exercise_of(number):
 
 
 @pytest.fixture
-def defined(tmp_path):
+def defined():
     def defined(code, name):
         names = {"np": np, "tf": tf, "jax": jax, "keras": keras, "layers": keras.layers}
         names |= vars(jax.sharding) | {
@@ -116,9 +117,7 @@ def defined(tmp_path):
             "demo": nbhelpers.cpu_strategy(8),  # Lesson 2's.
             "__name__": "cell",
         }
-        file = tmp_path / f"cell_{len(list(tmp_path.iterdir()))}.py"
-        file.write_text(code)  # AutoGraph reads the source.
-        exec(compile(code, file, "exec"), names)
+        execute(code, names)
         return names[name]
 
     return defined

@@ -230,10 +230,11 @@ def test_stepping_through(number):
         ({"learning_rate": 1e30}, pytest.raises(AssertionError, match="not finite")),
         ({"new_model": press_stop}, pytest.raises(KeyboardInterrupt)),
     ):
-        tried = names | {"batch_size": 32} | fault
-        run_tagged(number, tried, "model")
+        tried = names | {"batch_size": 32}
+        run_tagged(number, tried, "model")  # So that its functions read this copy's parameters.
+        tried |= fault
         with error:
-            run_tagged(number, tried.update(fault) or tried, "training")
+            run_tagged(number, tried, "training")
         with pytest.raises(AssertionError, match="Training did not finish"):
             run_tagged(number, tried, "saving")
     assert (names["folder"] / "model.keras").read_bytes() == saved

@@ -12,7 +12,7 @@ from test_tpu_path import described_strategy
 
 from nbhelpers.data.datasets import SAMPLES
 from nbhelpers.runtime.environment import OFFLINE
-from scripts.cells import programs_of
+from scripts.cells import execute, programs_of
 
 # What each must end by printing: this number, or an accuracy of at least 0.9.
 EXACT = {1: 8, 2: 10 * sum(range(2048))}
@@ -83,8 +83,6 @@ def test_a_recipe_traces_under_the_real_tpu_strategy(
     """Only finding and starting the chip is replaced."""
     import tensorflow_datasets as tfds
 
-    code = recipe_of(number)
-    (file := tmp_path / "recipe.py").write_text(code)
     strategy, listed, load = described_strategy(8), tf.config.list_physical_devices, tfds.load
     started, shapes, real_run = mock.Mock(), [], strategy.run
 
@@ -111,6 +109,6 @@ def test_a_recipe_traces_under_the_real_tpu_strategy(
     monkeypatch.setattr(tf.distribute, "TPUStrategy", new_strategy)
 
     with pytest.raises(tf.errors.InvalidArgumentError, match="to support Op 'TPU"):
-        exec(compile(code, file, "exec"), {"__name__": "recipe"})
+        execute(recipe_of(number), {"__name__": "recipe"})
     assert [name for name, *_ in started.mock_calls] == ["resolve", "connect", "initialise"]
     assert shapes and all(shape.is_fully_defined() for shape in shapes)
