@@ -5,6 +5,7 @@ from typing import Any
 
 from nbhelpers._errors import ParameterError, import_part, suggestion
 from nbhelpers.exercises.marking import Answer, Trial, as_table, hint_for
+from nbhelpers.lesson.settings import verdicts
 
 __all__ = ["check"]
 
@@ -26,7 +27,7 @@ class _NoAnswer(Exception):
 
 
 def check(answer: Answer) -> None:
-    """Check an exercise's function, which is recognised by its name."""
+    """Check an exercise's function, which is recognised by its name. Results record the verdict."""
     name = answer.__name__
     if name not in _MODULE_OF:
         raise ParameterError(f"No exercise is called {name!r}.{suggestion(name, _MODULE_OF)}")
@@ -58,6 +59,7 @@ def check(answer: Answer) -> None:
         verdict = str(reason)
     except Exception as error:
         verdict = f"Not yet: trying {name} raised {hint_for(error)}"
+    verdicts[name] = verdict == "Correct!", verdict
     print(verdict)
     if trials:
         print(as_table(trials))

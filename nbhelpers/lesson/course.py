@@ -5,7 +5,8 @@ from typing import NamedTuple
 COMMON = ("device", "tpu_name", "replicas", "preset", "seed", "output_dir")
 RECIPE = ("epochs", "steps_per_epoch", "batch_size", "learning_rate")
 TRAINING = ("model", *RECIPE, "steps_per_execution")
-LIVE = (*TRAINING, "seed")
+VALIDATED = (*TRAINING, "min_accuracy")
+LIVE = (*VALIDATED, "seed")
 # Where a lesson reads these itself, its page shows a number, and nothing would fill in a None.
 NUMBERS = ("epochs", "learning_rate", "steps_per_execution")
 OWN_DATA = (
@@ -15,7 +16,7 @@ OWN_DATA = (
 )
 COMPETITION = (
     *("data", "model_preset", "input_column", "target_columns", "task", "group_column", "folds"),
-    *("submission", "epochs", "batch_size", "learning_rate"),
+    *("submission", "epochs", "batch_size", "learning_rate", "min_accuracy"),
 )
 
 
@@ -32,18 +33,18 @@ LESSONS = {
     "00_quickstart": Lesson("jax", tf_data=False),
     "01_connect": Lesson("tensorflow", on_jax="13_keras_on_jax"),
     "02_strategy": Lesson("tensorflow", on_jax="15_jax_custom_loop"),
-    "03_keras_fit": Lesson("tensorflow", TRAINING, on_jax="13_keras_on_jax", live=LIVE),
-    "04_custom_loop": Lesson("tensorflow", TRAINING, on_jax="15_jax_custom_loop", live=LIVE),
-    "05_multi_step": Lesson("tensorflow", TRAINING, on_jax="15_jax_custom_loop", live=LIVE),
-    "06_cpu_inference": Lesson(None, (*TRAINING, "model_file"), live=(*LIVE, "model_file")),
+    "03_keras_fit": Lesson("tensorflow", VALIDATED, on_jax="13_keras_on_jax", live=LIVE),
+    "04_custom_loop": Lesson("tensorflow", VALIDATED, on_jax="15_jax_custom_loop", live=LIVE),
+    "05_multi_step": Lesson("tensorflow", VALIDATED, on_jax="15_jax_custom_loop", live=LIVE),
+    "06_cpu_inference": Lesson(None, (*VALIDATED, "model_file"), live=(*LIVE, "model_file")),
     "07_input_pipeline": Lesson(None, TRAINING),
-    "08_fashion_cnn": Lesson(None, (*TRAINING, "target_accuracy", "compare_with")),
-    "09_imdb_lstm": Lesson(None, TRAINING),
+    "08_fashion_cnn": Lesson(None, (*VALIDATED, "target_accuracy", "compare_with")),
+    "09_imdb_lstm": Lesson(None, VALIDATED),
     "10_preflight": Lesson(None, ("preflight_method",)),
     "11_checkpoints": Lesson(None, (*TRAINING, "checkpoint_dir")),
     "12_multi_worker": Lesson("tensorflow", TRAINING, on_jax="18_jax_multi_host"),
     "13_keras_on_jax": Lesson("jax", TRAINING),
-    "14_your_own_model": Lesson(None, (*TRAINING, *OWN_DATA)),
+    "14_your_own_model": Lesson(None, (*VALIDATED, *OWN_DATA)),
     "15_jax_custom_loop": Lesson("jax", TRAINING),
     "16_sharded_transformer": Lesson("jax", RECIPE, ("orbax",)),
     "17_finetune_language_model": Lesson(

@@ -30,6 +30,7 @@ ONLY_BY_NAME = (
     *("backend", "labels", "id_column", "label_column", "splits", "patience", "balance_classes"),
     *("photo", "model_preset", "text_file", "preflight_method", "submission", "pairs_file"),
     *("input_column", "target_columns", "task", "group_column", "folds", "model_file"),
+    "min_accuracy",
 )
 RULES = {
     "backend": _checks.BACKEND,
@@ -45,6 +46,9 @@ RULES = {
     "learning_rate": optional(RATE),
     "steps_per_execution": optional(COUNT),
     "target_accuracy": optional(FRACTION),
+    "min_accuracy": optional(
+        Rule("a number from 0 to 1", lambda v: type(v) in (int, float) and 0 <= v <= 1)
+    ),
     "image_size": optional(_checks.IMAGE_SIZE),
     "image_feature": TEXT,
     "label_feature": TEXT,

@@ -2,35 +2,50 @@
 
 import json
 import math
+import os
 import platform
 import statistics
 from collections.abc import Mapping
+from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
 from nbhelpers import __version__
 from nbhelpers._errors import SetupError
 from nbhelpers.lesson.comparison import FORMAT_VERSION
-from nbhelpers.lesson.settings import Settings
-from nbhelpers.runtime.machine import find_chip, installed_versions
+from nbhelpers.lesson.notebook import failed_checks
+from nbhelpers.lesson.settings import Settings, verdicts
+from nbhelpers.runtime.machine import installed_versions
+from nbhelpers.runtime.outputs import Outputs
 
 
 def save_results(
     settings: Settings, plan: Any = None, data: Any = None, test: Any = None, **figures: Any
 ) -> dict[str, Any]:
-    """Write the lesson's results.json. `test` is a (loss, accuracy, examples) score.
+    """End a run: put the files of `settings.draft` in place, and write results.json beside them.
 
-    `data` is a data set, or just its name. The figure `history` may be Keras's, a `Run` or losses
-    by step, and is stored by epoch.
+    `test` is a (loss, accuracy, examples) score. `data` is a data set, or just its name. The figure
+    `history` may be Keras's, a `Run` or losses by step, and is stored by epoch.
     """
     settings.check_current()
+    for message in failed_checks.values():
+        raise SetupError(
+            f"This run's files stay in {settings.draft}, because an earlier cell failed: {message}"
+            "\nMend that cell and run it again, and then this one."
+        )
     results: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "lesson": settings.lesson,
+        "notebook": settings.notebook,
+        "finished_at": datetime.now(UTC).isoformat(timespec="seconds"),
+        "parameters": _set_by_papermill(settings),
         "backend": settings.backend,
         "device": settings.device,
-        "chip": find_chip() if settings.device == "tpu" else None,
+        "chip": settings.chip,
         "preset": settings.preset,
         "seed": settings.parameters["seed"],
+        "exercises": {name: passed for name, (passed, _) in verdicts.items()},
+        "exercise_verdicts": {name: said for name, (_, said) in verdicts.items()},
     }
     if plan:
         results |= vars(plan)
@@ -41,7 +56,7 @@ def save_results(
     if test:
         results |= dict(zip(("test_loss", "test_accuracy", "test_examples"), test, strict=True))
     results |= figures
-    if plan and figures.get("steps", 0) > plan.steps:  # Resumed from a longer run, or run twice.
+    if plan and "steps" in figures:  # It may have stopped early, or resumed a longer run.
         results["epochs"] = math.ceil(figures["steps"] / plan.steps_per_epoch)
     history = figures.get("history")
     if isinstance(history, Mapping) or hasattr(history, "logs") or hasattr(history, "history"):
@@ -56,19 +71,29 @@ def save_results(
     broken = [k for k, v in results.items() if isinstance(v, float) and not math.isfinite(v)]
     if broken:
         raise FloatingPointError(f"Not finite: {', '.join(broken)}. Try a lower learning_rate.")
-    draft = settings.folder / "results.json.tmp"
+    outputs = Outputs(settings.folder, settings.notebook)
+    given = {**settings.parameters, **settings.namespace}  # A live one may have changed.
+    texts = (given[name] for name in settings.parameters if isinstance(given[name], str))
     try:
-        draft.write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
-        draft.replace(settings.folder / "results.json")
         for file, written in settings.leftovers.items():
-            if file.exists() and file.stat().st_mtime_ns == written:  # This run did not replace it.
-                file.replace(file.with_suffix(".previous.csv"))
+            is_old = file.exists() and file.stat().st_mtime_ns == written
+            if is_old and not (settings.draft / file.name).exists():
+                outputs.retire(file)
+        in_use = [Path(os.path.expanduser(text)).resolve() for text in texts]
+        outputs.publish(json.dumps(results, indent=2) + "\n", in_use)
     except OSError as error:
         raise SetupError(
             f"Cannot write results in {settings.folder} ({error}). Free some space, and run this "
             "cell again."
         ) from error
     return results
+
+
+def _set_by_papermill(settings: Settings) -> dict[str, Any]:
+    """Results get passed around, so a text of the reader's own is left out: it may be a token."""
+    given = {name: settings.namespace[name] for name in settings.injected if name != "output_dir"}
+    numbers = {name: value for name, value in given.items() if isinstance(value, int | float)}
+    return numbers | {name: value for name, value in settings.parameters.items() if name in given}
 
 
 def _history_by_epoch(history: Any, steps_per_epoch: int | None) -> dict[str, list[Any]]:

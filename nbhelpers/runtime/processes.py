@@ -15,6 +15,7 @@ from typing import Any
 from nbhelpers._checks import COUNT, one_of, optional, require
 from nbhelpers._errors import ProcessError
 from nbhelpers.runtime import environment
+from nbhelpers.runtime.outputs import Outputs
 
 # The parent holds the other end of standard input, so it closes however the parent dies.
 _LAUNCHER = """
@@ -97,17 +98,16 @@ def start_processes(
     require("workers", workers, COUNT)
     require("cpu_devices", cpu_devices, optional(COUNT))
     folder = Path(folder).resolve()
-    options = []
+    outputs, options = Outputs(folder), []
     if callable(job):
-        (folder / "job.json").write_text(json.dumps(arguments or {}, default=os.fspath))
+        outputs.write("job.json", json.dumps(arguments or {}, default=os.fspath))
         job = (
             f"import json\n\n\n{inspect.getsource(job)}\n\n"
             f"with open('job.json') as file:\n    {job.__name__}(**json.load(file))\n"
         )
     else:
         options = [f"--{name}={value}" for name, value in (arguments or {}).items()]
-    script = folder / "job.py"
-    script.write_text(job, encoding="utf-8")
+    script = outputs.write("job.py", job)
 
     variables = environment.cpu_only(backend)
     if cpu_devices:

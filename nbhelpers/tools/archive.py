@@ -21,7 +21,7 @@ LAZY = {  # The module behind each name that is imported on first use.
 def helper_archive(code: str | None) -> str:
     """A zip, in base64, of what `code` and the doctor need, or of everything if it is None."""
     files = [*ROOT.glob("nbhelpers/**/*"), *ROOT.glob("tpu_check/**/*")]
-    files = [file for file in files if file.suffix in (".py", ".pyi", ".json")]
+    files = [file for file in files if file.suffix in (".py", ".pyi", ".json", ".j2")]
     packed = io.BytesIO()
     with zipfile.ZipFile(packed, "w") as archive:
         for file in sorted(files if code is None else _needed(code, files)):

@@ -1,58 +1,153 @@
 """`nbhelpers compare`: the runs under a folder, named by what differs, ranked and charted."""
 
+import functools
 import json
 import sys
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
-from nbhelpers._errors import DataError
+from nbhelpers._errors import DataError, ParameterError
 from nbhelpers.lesson.comparison import MUST_MATCH, read_results
-from nbhelpers.tools.jobs import RECORD, RESULTS, Outcome, recorded_outcome
+from nbhelpers.runtime.outputs import PREVIOUS_RESULTS, RESULTS
+from nbhelpers.tools import inputs, pages
+from nbhelpers.tools.outcomes import FIGURES, RECORD, Outcome, recorded_outcome
 
-Run = dict[str, Any]
 DESCRIPTIVE = ("lesson", "device", "chip", "replicas", "preset", "seed", *MUST_MATCH)
-FIGURES = {
-    "validation_accuracy": "{:.4f}",
-    "validation_loss": "{:.4f}",
-    "test_accuracy": "{:.4f}",
-    "test_loss": "{:.4f}",
-    "examples_per_second": "{:,.0f}",
-    "step_seconds": "{:.3g}",
-    "estimated_step_seconds": "{:.3g}",
-}
+# Never a test figure, since choosing by that would flatter the winner.
+RANKED_BY = ("validation_accuracy", "validation_loss", "out_of_fold_score")
 CHART, CHART_MARK = "compare.png", "nbhelpers compare"
 MOST_LINES = 8
 
 
 def main(folder: Path, as_json: bool = False) -> None:
-    runs = _find_runs(folder.expanduser(), sys.stderr if as_json else sys.stdout)
-    if not runs:
+    found = Comparison(top := folder.expanduser())
+    for line in found.left_out():
+        print(line, file=sys.stderr if as_json else sys.stdout)
+    if not found.runs:
         raise DataError(f"There is no {RESULTS} of a finished run under {folder}.")
-    _name(runs)
-    basis = _rank(runs)
     if as_json:
-        print(json.dumps(runs, indent=2))
+        print(json.dumps([found.described(place) for place in found.runs], indent=2))
         return
 
-    for run in runs:  # Without labelled test data, lesson 14 repeats its validation score there.
-        if run.get("scored_split") == "validation" and "validation_accuracy" in run:
-            run.update(test_accuracy=None, test_loss=None)
-    shown = [key for key in FIGURES if any(run.get(key) is not None for run in runs)]
-    words = [key for key in ("estimated_for", "folder") if any(key in run for run in runs)]
-    rows = [["run", *(key.replace("_", " ") for key in shown + words)]]
-    for run in runs:
-        figures = ["" if run.get(key) is None else FIGURES[key].format(run[key]) for key in shown]
-        rows.append([run["name"], *figures, *(str(run.get(key, "")) for key in words)])
-    print(aligned(rows))
-    if basis:
-        print(f"\nRanked by {basis.replace('_', ' ')}.")
-    if basis.startswith("test"):
-        print("No run has validation figures. Choosing by test figures flatters the winner.")
-    if len({(run.get("data"), run.get("train_examples")) for run in runs if "data" in run}) > 1:
-        print("These runs did not all use the same data, so their scores may not be comparable.")
-    if any(run["jobs"] > 1 for run in runs):
-        print("Some runs shared the machine (--jobs), so their speeds are not comparable.")
-    print(_chart([run for run in runs if run.get("history")], folder.expanduser() / CHART))
+    rows = []
+    for place, run in found.runs.items():
+        words = {"estimated_for": run.results.get("estimated_for") or "", "folder": found.at(place)}
+        rows.append({"run": run.name, **dict.fromkeys(FIGURES, ""), **run.figures(), **words})
+    shown = [key for key in rows[0] if any(row[key] for row in rows)]
+    heading = [key.replace("_", " ") for key in shown]
+    print(aligned([heading, *([str(row[key]) for key in shown] for row in rows)]))
+    print("", *found.notes(), sep="\n")
+    no_chart = _chart(
+        [run for run in found.runs.values() if run.results.get("history")], top / CHART
+    )
+    print(no_chart or f"The chart: {top / CHART}")
+    try:
+        found.write_index("" if no_chart else CHART)
+        print(f"Read them: {top / pages.INDEX}")
+    except (OSError, ParameterError) as error:
+        print(f"There is no page. {error}")
+
+
+class Comparison:
+    """The runs under a folder: those that count in `runs`, best first, and the `others`."""
+
+    def __init__(self, top: Path) -> None:
+        self.top, self._listing = top, functools.cache(inputs.listing)
+        files = (path for name in (RESULTS, PREVIOUS_RESULTS, RECORD) for path in top.rglob(name))
+        folders = sorted({path.parent for path in files})
+        found = {folder: outcome for folder in folders if (outcome := self._outcome(folder))}
+        self.others = {folder: each for folder, each in found.items() if each.status}
+        self.runs = {
+            folder: each for folder, each in found.items() if each.results and not each.status
+        }
+        self.without_results = {f: found[f] for f in found if f not in self.others | self.runs}
+        self._name()
+        self.basis = self._rank()
+
+    def _outcome(self, folder: Path) -> Outcome | None:
+        outcome = recorded_outcome(folder)
+        if (folder / RESULTS).exists() and not (outcome and outcome.status):
+            try:
+                results = read_results(folder / RESULTS)
+                if not all(isinstance(results.get(key) or 0, int | float) for key in FIGURES):
+                    raise ValueError("a figure is not a number")
+            except ValueError as error:
+                return Outcome(RESULTS, 1, error=f"It cannot be compared, because {error}.")
+        for path, digest in ((outcome and outcome.inputs) or {}).items():
+            files = self._listing(path)  # None of them, if the sweep came from another machine.
+            if outcome and not outcome.status and files and inputs.digest(files) != digest:
+                outcome.status, outcome.outdated = 1, True
+                outcome.error, outcome.results = f"{path} has changed since it ran.", {}
+        return outcome
+
+    def _name(self) -> None:
+        """Name each run by the parameters that were set apart, then by whatever else it takes."""
+        given = list(dict.fromkeys(name for run in self.runs.values() for name in run.parameters))
+
+        def value(folder: Path, key: str) -> str:
+            run = self.runs[folder]
+            return {"code": run.code, "folder": self.at(folder)}.get(key) or run.as_run(key)
+
+        def names(keys: list[str]) -> list[str]:
+            return [" ".join(f"{key}={value(run, key)}" for key in keys) for run in self.runs]
+
+        keys = [key for key in ("lesson", *given) if len(set(names([key]))) > 1]
+        for key in (*DESCRIPTIVE, "code", "folder"):
+            if len(set(names([*keys, key]))) > len(set(names(keys))):
+                keys.append(key)
+        for (folder, run), name in zip(self.runs.items(), names(keys), strict=True):
+            alone = " ".join(f"{key}={run.as_run(key)}" for key in given)
+            run.name = name or alone or run.results.get("lesson", self.at(folder))
+
+    def _rank(self) -> str:
+        """Sort the best first, and return the figure that decided. Runs without it come last."""
+        for key in RANKED_BY:
+            scored = [run.results for run in self.runs.values() if run.results.get(key) is not None]
+            if len({results.get("metric") for results in scored}) != 1:
+                continue
+            is_an_error = key == "validation_loss" or scored[0].get("metric") == "RMSE"
+            sign = -1 if scored[0].get("higher_is_better", not is_an_error) else 1
+            score = {folder: run.results.get(key) for folder, run in self.runs.items()}
+            order = sorted(score, key=lambda run: (score[run] is None, sign * (score[run] or 0)))
+            self.runs = {folder: self.runs[folder] for folder in order}
+            return key
+        return ""
+
+    def at(self, folder: Path) -> str:
+        return folder.relative_to(self.top).as_posix()
+
+    def described(self, folder: Path) -> dict[str, Any]:
+        run = self.runs[folder]
+        known = {"parameters": run.parameters, "code": run.code, "jobs": run.jobs}
+        return run.results | known | {"folder": self.at(folder), "name": run.name}
+
+    def left_out(self) -> list[str]:
+        return [
+            f"Left out {run.name} ({self.at(f)}): {run.error}" for f, run in self.others.items()
+        ]
+
+    def notes(self) -> list[str]:
+        every = [run.results for run in self.runs.values()]
+        data = {(each.get("data"), each.get("train_examples")) for each in every if "data" in each}
+        applies = {
+            f"Ranked by {self.basis.replace('_', ' ')}.": self.basis,
+            "The runs are not ranked, because they have no validation score in common.": (
+                every and not self.basis
+            ),
+            "These runs did not all use the same data, so their scores may not be comparable.": (
+                len(data) > 1
+            ),
+            "Some runs shared the machine (--jobs), so their speeds are not comparable.": any(
+                run.jobs > 1 for run in self.runs.values()
+            ),
+        }
+        return [note for note in applies if applies[note]]
+
+    def write_index(self, chart: str = "") -> None:
+        listed = self.others | self.runs | self.without_results
+        best = next(iter(self.runs)) if self.basis else None
+        runs = [(folder, run.name, run) for folder, run in listed.items()]
+        pages.write_index(self.top, runs, self.notes(), best, chart)
 
 
 def aligned(rows: list[list[str]]) -> str:
@@ -60,55 +155,8 @@ def aligned(rows: list[list[str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def _find_runs(top: Path, log: TextIO) -> list[Run]:
-    runs = []
-    for folder in sorted({path.parent for name in (RESULTS, RECORD) for path in top.rglob(name)}):
-        where, outcome = folder.relative_to(top).as_posix(), recorded_outcome(folder)
-        if outcome and outcome.status:
-            print(f"Left out {outcome.name} ({where}): {outcome.error}", file=log)
-        elif outcome or (folder / RESULTS).exists():  # Or it is some other program's run.json.
-            try:
-                results = read_results(folder / RESULTS)
-                if not all(isinstance(results.get(key) or 0, int | float) for key in FIGURES):
-                    raise ValueError("a figure is not a number")
-            except ValueError as error:
-                print(f"Left out {where}/{RESULTS}: {error}.", file=log)
-                continue
-            how = outcome or Outcome(where)
-            known = {"parameters": how.parameters, "code": how.code, "jobs": how.jobs}
-            runs.append(results | known | {"folder": where})
-    return runs
-
-
-def _name(runs: list[Run]) -> None:
-    """Name each run by the parameters that were set apart, then by whatever else it takes."""
-    given = list(dict.fromkeys(name for run in runs for name in run["parameters"]))
-
-    def value(run: Run, key: str) -> str:
-        return str(run["parameters"].get(key, run.get(key, "default")))
-
-    def names(keys: list[str]) -> list[str]:
-        return [" ".join(f"{key}={value(run, key)}" for key in keys) for run in runs]
-
-    keys = [key for key in ("lesson", *given) if len(set(names([key]))) > 1]
-    for key in (*DESCRIPTIVE, "code", "folder"):
-        if len(set(names([*keys, key]))) > len(set(names(keys))):
-            keys.append(key)
-    for run, name in zip(runs, names(keys), strict=True):
-        run["name"] = name or run.get("lesson", run["folder"])
-
-
-def _rank(runs: list[Run]) -> str:
-    """Sort the best first, and return the figure that decided. Runs without it come last."""
-    for key in list(FIGURES)[:4]:
-        if any(run.get(key) is not None for run in runs):
-            sign = -1 if key.endswith("accuracy") else 1
-            runs.sort(key=lambda run: (run.get(key) is None, sign * (run.get(key) or 0)))
-            return key
-    return ""
-
-
-def _chart(runs: list[Run], path: Path) -> str:
+def _chart(runs: list[Outcome], path: Path) -> str:
+    """Draw the histories, or return why not."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
@@ -118,23 +166,23 @@ def _chart(runs: list[Run], path: Path) -> str:
         return f"There is no chart, because it would overwrite {path}. Move that file."
     best = runs[:MOST_LINES]
     wanted = ("loss", "val_loss", "val_accuracy", "test_loss", "test_accuracy", "accuracy")
-    panels = [name for name in wanted if any(name in run["history"] for run in best)]
+    panels = [name for name in wanted if any(name in run.results["history"] for run in best)]
     panels = panels[:3] or ["loss"]
     figure = Figure((max(4 * len(panels), 7), 3.4 + 0.25 * len(best)), 110, layout="constrained")
     for axes, panel in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
         lines = []
         for run in best:
-            values = run["history"].get(panel, [])
-            epochs = run["history"].get("epoch") or range(1, len(values) + 1)
+            values = run.results["history"].get(panel, [])
+            epochs = run.results["history"].get("epoch") or range(1, len(values) + 1)
             lines += axes.plot(epochs if values else [], values, "o-", markersize=3)
         axes.set(title=panel.replace("val_", "validation_").replace("_", " "), xlabel="epoch")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
-    names = [run["name"].replace("$", r"\$") for run in best]  # Or it would be a formula.
+    names = [run.name.replace("$", r"\$") for run in best]  # Or it would be a formula.
     figure.legend(lines, names, loc="outside lower left", frameon=False)
     try:
         figure.savefig(path, metadata={"Software": CHART_MARK})
     except OSError as error:
         return f"There is no chart, because {path} cannot be written ({error.strerror})."
-    return f"The histories{f' of the best {MOST_LINES}' * (len(runs) > MOST_LINES)}: {path}"
+    return ""

@@ -13,12 +13,13 @@ import nbformat
 
 from nbhelpers._errors import ParameterError
 from nbhelpers.lesson.course import CPU_ONLY
+from nbhelpers.lesson.notebook import check_names
 from nbhelpers.lesson.parameters import check_parameters
 from nbhelpers.tools import kaggle_folder, lessons
 from nbhelpers.tools.credentials import refuse_secret_values, refuse_secrets
 from nbhelpers.tools.pruning import pruned
 from nbhelpers.tools.standalone import fingerprint, make_standalone
-from nbhelpers.tools.values import Word, check_names, read_files, typed
+from nbhelpers.tools.values import Word, read_files, typed
 
 ORIGIN, LESSON = "nbhelpers_origin", "lesson"
 

@@ -1,61 +1,33 @@
-"""An executed notebook as a page for the browser."""
+"""The pages of runs: each executed notebook, and an index of them."""
 
+import contextlib
 import html
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
-from nbconvert import HTMLExporter
-from nbconvert.filters import ansi2html
+import jinja2
+from pygments.formatters import HtmlFormatter
 
+from nbhelpers._errors import ParameterError
+from nbhelpers.runtime.outputs import write_whole
 from nbhelpers.tools.lessons import cells_of, collapsed_title, embed_diagrams, read_notebook
+from nbhelpers.tools.outcomes import Outcome
 
-# nbconvert's own page shows hidden cells, drops a chart's description, and clips what is too wide.
-TEMPLATE = """{% extends "index.html.j2" %}
+INDEX, TITLE = "index.html", "Keras on TPUs: your runs"
+PAGE = jinja2.Template(Path(__file__).with_name("page.html.j2").read_text("utf-8"), autoescape=True)
+# nbconvert's own cells show hidden source, and drop a chart's description.
+CELLS = """{% extends "classic/base.html.j2" %}
 {% macro collapsible(cell, html) %}{% set title = cell | collapsed_title %}
 {% if title %}<details><summary>{{ title }}</summary>{{ html }}</details>
 {% else %}{{ html }}{% endif %}{% endmacro %}
 {% block input_group %}{{ collapsible(cell, super()) }}{% endblock %}
 {% block markdowncell %}{{ collapsible(cell, super()) }}{% endblock %}
 {% block data_png %}{% set alt = output | get_metadata("alt", "image/png") %}
-{{ super() | replace("<img", '<img alt="' ~ alt | e ~ '"') if alt else super() }}{% endblock %}
-{% set way_back = '<nav><a data-page="../index.html">All the runs in this folder</a></nav>' %}
-{% block body_header %}{{ super() }}{{ way_back }}{% endblock %}
-{% block body_footer %}{{ way_back }}{{ super() }}{% endblock %}
-{% block html_head_css %}{{ super() }}<style>
-main { max-width: 64rem; margin: auto }
-nav { padding: .8em; font: 14px system-ui, sans-serif }
-nav a[href] { color: var(--jp-content-link-color); text-decoration: underline }
-nav a:not([href]) { display: none }
-main .jp-RenderedHTMLCommon a:not([href]) { color: inherit; text-decoration: none }
-.jp-Cell-inputWrapper, .jp-Cell-outputWrapper, .jp-InputArea, .jp-OutputArea { min-width: 0 }
-.jp-RenderedText pre { white-space: pre-wrap; word-break: normal; overflow-wrap: anywhere }
-.jp-InputArea-editor pre, .jp-RenderedHTMLCommon :is(pre, pre code), .columns { white-space: pre }
-/* A shadow marks each side that hides something. The covers scroll along, and hide it at an end. */
-main :is(.jp-InputArea-editor .highlight, .jp-RenderedHTMLCommon :is(pre, table), .columns) {
-  display: block; overflow-x: auto; table-layout: auto;
-  background: linear-gradient(var(--paper, #fff) 0 0) left / 16px 100% no-repeat local,
-    linear-gradient(var(--paper, #fff) 0 0) right / 16px 100% no-repeat local,
-    linear-gradient(to right, #0006, #0000) left / 14px 100% no-repeat,
-    linear-gradient(to left, #0006, #0000) right / 14px 100% no-repeat
-}
-.highlight { --paper: var(--jp-cell-editor-background) }
-main .jp-RenderedHTMLCommon :is(tbody tr:nth-child(n), pre code) { background: none }
-.jp-RenderedHTMLCommon tbody tr { border-bottom: 1px solid #ddd }
-.jp-RenderedHTMLCommon :is(td, th) { text-align: left; max-width: none }
-.jp-RenderedHTMLCommon :not(pre, td) > code { overflow-wrap: anywhere }
-@media (min-width: 1000px) { .jp-InputArea-editor pre { white-space: pre-wrap } }
-@media (max-width: 700px) {
-  body.jp-Notebook { padding: 0 4px }
-  .jp-InputPrompt, .jp-OutputPrompt, .jp-Collapser { display: none !important }
-  .jp-RenderedHTMLCommon { padding-right: 0 }
-  .jp-RenderedHTMLCommon pre { margin: 1em 0 }
-  /* A preflight report, with each label above its lines. */
-  .jp-RenderedHTML > b + table :is(tbody, tr, th, td) { display: block; overflow-wrap: anywhere }
-}
-</style>{% endblock %}"""
+{{ super() | replace("<img", '<img alt="' ~ alt | e ~ '"') if alt else super() }}{% endblock %}"""
 # Two or more printed lines in a row that have three or more columns.
 PRINTED_TABLE = re.compile(r"(?m)(?:^(?=(?: {3}|.*?\S {2}) *\S.*? {2}\S).*(?:\n|\Z)){2,}")
 LINK_TO_A_FILE = re.compile(r'(?s)<a href="(?!//)([^":#]+)(#[^"]*)?"[^>]*>(.*?)</a>')
@@ -83,8 +55,10 @@ def linked(page: str, folder: Path) -> str:
     return re.sub(r'<a data-page="([^"]*)"(?: href="[^"]*")?', link, page)
 
 
-def write_page(executed: Path) -> None:
-    """Render a notebook beside itself, with no link that leads nowhere."""
+def write_page(executed: Path, outcome: Outcome | None = None, index: Path | None = None) -> None:
+    """Render a notebook beside itself, under how it ended, with no link that leads nowhere."""
+    from nbconvert import HTMLExporter  # Slow to import, and an index does without it.
+    from nbconvert.filters import ansi2html
 
     def moved(link: re.Match[str]) -> str:
         path, anchor, text = link.groups("")
@@ -96,15 +70,70 @@ def write_page(executed: Path) -> None:
 
     notebook = read_notebook(executed)
     embed_diagrams(notebook)
-    # Without these scripts the page loads nothing from the network.
-    offline = dict.fromkeys(("mathjax_url", "require_js_url", "mermaid_js_url", "jquery_url"), "")
     filters = {
         "collapsed_title": collapsed_title,
         "ansi2html": lambda text: keep_columns(ansi2html(text)),
     }
-    exporter = HTMLExporter(raw_template=TEMPLATE, filters=filters, **offline)
+    exporter = HTMLExporter(template_name="basic", raw_template=CELLS, filters=filters)
     exporter.log.setLevel("ERROR")
-    name = title_of(notebook) or executed.stem
-    page, _ = exporter.from_notebook_node(notebook, {"metadata": {"name": name}})
-    page = linked(LINK_TO_A_FILE.sub(moved, page), executed.parent)
-    executed.with_suffix(".html").write_text(page, encoding="utf-8")
+    cells, _ = exporter.from_notebook_node(notebook)
+    title = title_of(notebook) or executed.stem
+    light, dark = (HtmlFormatter(style=name) for name in ("default", "github-dark"))
+    page = PAGE.render(
+        title=title if not outcome or outcome.name == executed.stem else f"{outcome.name}: {title}",
+        run=outcome and _entry(outcome, outcome.name),
+        index=Path(os.path.relpath(index, executed.parent)).as_posix() if index else f"../{INDEX}",
+        notebook=LINK_TO_A_FILE.sub(moved, cells),
+        highlighting="\n".join(
+            f"@media (prefers-color-scheme: {scheme}) {{"
+            f"{''.join(formatter.get_token_style_defs('.highlight'))}}}"
+            for scheme, formatter in (("light", light), ("dark", dark))
+        ),
+    )
+    write_whole(executed.with_suffix(".html"), linked(page, executed.parent))
+
+
+def check_index(top: Path) -> None:
+    # Release 0.3.0's title ended in "run".
+    if (top / INDEX).exists() and TITLE[:-1].encode() not in (top / INDEX).read_bytes():
+        raise ParameterError(f"The run would overwrite {top / INDEX}. Choose another folder.")
+
+
+def write_index(
+    top: Path,
+    runs: Iterable[tuple[Path, str, Outcome]],
+    notes: Iterable[str] = (),
+    best: Path | None = None,
+    chart: str = "",
+) -> None:
+    """List runs, each given as its folder, name and outcome."""
+    check_index(top)
+    entries = []
+    for folder, name, outcome in runs:
+        files = [folder / f"{folder.name}.html"] if outcome.code else []  # Or the page is older.
+        link = next(filter(Path.exists, [*files, folder / "results.json"]), None)
+        href = link and quote(link.relative_to(top).as_posix())
+        entries.append(_entry(outcome, name) | {"link": href, "is_best": folder == best})
+    write_whole(top / INDEX, PAGE.render(title=TITLE, runs=entries, notes=notes, chart=chart))
+
+
+def link_pages(folders: Iterable[Path]) -> None:
+    """Let each page lead to the pages that were made after it."""
+    for folder in folders:
+        page = folder / f"{folder.name}.html"
+        with contextlib.suppress(OSError, UnicodeError):  # No page, or none of ours.
+            before = page.read_text(encoding="utf-8")
+            if (after := linked(before, folder)) != before:
+                write_whole(page, after)
+
+
+def _entry(outcome: Outcome, name: str) -> dict[str, Any]:
+    parameters = {key: outcome.as_run(key) for key in outcome.parameters}
+    facts = {key: text for key, text in outcome.facts().items() if text and key not in parameters}
+    return {
+        "name": name,
+        "state": outcome.state,
+        "reason": outcome.error,
+        "parameters": parameters,
+        "facts": facts,
+    }

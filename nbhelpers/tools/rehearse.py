@@ -64,8 +64,9 @@ def _interrupted_by_signals() -> Iterator[list[int]]:
 
 
 def _parameters(file: Path, words: list[str], replicas: int) -> dict[str, Any]:
+    from nbhelpers.lesson.notebook import check_names
     from nbhelpers.tools.lessons import parameter_defaults, read_notebook, tagged
-    from nbhelpers.tools.values import Word, check_names, typed
+    from nbhelpers.tools.values import Word, typed
 
     if len(words) % 3 or set(words[::3]) - {"-p"}:
         raise ParameterError("A notebook's arguments are its parameters, as in: -- -p epochs 3")

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import json
+import os
 import re
 from collections import Counter
 from pathlib import Path
@@ -11,13 +12,14 @@ from typing import Any
 from nbhelpers._checks import check_batch_divides, one_of, require
 from nbhelpers._errors import DataError, ParameterError
 from nbhelpers.lesson.course import CPU_ONLY
+from nbhelpers.lesson.notebook import check_names
 from nbhelpers.runtime import environment
 from nbhelpers.runtime.machine import find_chip
-from nbhelpers.tools import compare
-from nbhelpers.tools.jobs import Job, check_jobs, code_digest, recorded_outcome, run_jobs
+from nbhelpers.tools import compare, pages
+from nbhelpers.tools.jobs import Job, check_jobs, code_digest, run_jobs
 from nbhelpers.tools.lessons import all_lessons, find_notebook, parameter_defaults, read_notebook
 from nbhelpers.tools.runner import checked, output_folder
-from nbhelpers.tools.values import Word, check_names, read_files, typed
+from nbhelpers.tools.values import Word, read_files, typed
 
 
 def main(wanted: str, tried: dict[str, list[str]], files: list[str], out: str, at_once: int) -> int:
@@ -43,21 +45,24 @@ def main(wanted: str, tried: dict[str, list[str]], files: list[str], out: str, a
         except ParameterError as error:
             raise ParameterError(f"Nothing was run, because {name} cannot work. {error}") from error
         folder = output_dir / notebook.stem  # 0.01 and 1e-2 share it, and so are one run.
-        by_folder[folder] = Job(name, notebook, content, values, folder, only_once=True)
+        by_folder[folder] = Job(
+            name, notebook, content, values, folder, top / pages.INDEX, only_once=True
+        )
     jobs = list(by_folder.values())
     checkpoint_dirs = Counter((defaults | job.parameters).get("checkpoint_dir") for job in jobs)
     if any(folder and count > 1 for folder, count in checkpoint_dirs.items()):
         raise ParameterError("The runs of a sweep cannot share a checkpoint_dir. Leave it unset.")
     check_jobs(jobs, at_once)
+    pages.check_index(top)
 
-    missing = [job for job in jobs if not (done := recorded_outcome(job.folder)) or done.status]
+    missing = [job for job in jobs if not job.is_done()]
     print(f"{len(jobs)} combinations, of which {len(jobs) - len(missing)} are already done.")
-    outcomes = run_jobs(missing, at_once)
+    outcomes = run_jobs(missing, at_once, lambda: compare.Comparison(top).write_index())
     print()
     try:
         compare.main(top)
     except DataError as error:  # A notebook need not write results.
-        print(error)
+        print(f"{error}\nRead them: {top / pages.INDEX}")
     return int(any(outcome.status for outcome in outcomes))
 
 
@@ -84,6 +89,9 @@ def _check_together(notebook: Path, values: dict[str, Any]) -> None:
     if is_path and not Path(str(data)).expanduser().exists():
         raise ParameterError(f"data names {data}, which does not exist.")
     if values.get("model") and notebook in all_lessons():
+        # Or TensorFlow would set a noisier log level, which the kernels would inherit.
+        for name, value in environment.DEFAULTS.items():
+            os.environ.setdefault(name, value)
         with environment.without_import_banner():
             from nbhelpers.images.backbones import backbones
             from nbhelpers.training.models import MODELS

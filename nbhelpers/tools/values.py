@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from nbhelpers._errors import ParameterError, suggestion
+from nbhelpers._errors import ParameterError
 from nbhelpers.lesson.parameters import RULES
 
 NOTHING = ("None", "null", "Null", "NULL", "~")
@@ -66,15 +66,6 @@ def _collection(name: str, text: str, is_mapping: bool) -> Any:
             return _plain(node, f"-p {name}")
     example = "{a: 1, b: 2}" if is_mapping else "[64, 32]"
     raise ParameterError(f"{name} is {text!r}. Write it as {example}, in quotes after -p.")
-
-
-def check_names(names: Any, known: list[str]) -> None:
-    for name in names:
-        if name not in known:
-            raise ParameterError(
-                f"No parameter is called {name!r}.{suggestion(name, known)} "
-                f"The choices are: {', '.join(known)}."
-            )
 
 
 def read_files(paths: list[str]) -> dict[str, Any]:

@@ -29,7 +29,7 @@ preset: str = "auto"  # quick (the sample, if the course is installed), full (a 
 seed: int = 0  # The same seed repeats a CPU run
 output_dir: str = "outputs"  # Results go in a subfolder named after the lesson
 
-# %% tags=["setup", "hide-input"]
+# %% tags=["setup", "hide-input", "nbval-ignore-output"]
 # Set-up
 import os
 from importlib import resources
@@ -136,8 +136,17 @@ print(
 A TPU shortens the steps, and does not shorten the compiling. So a run as short as this one has little to gain,
 and a run of hours has a lot.
 
-Here is what the model has learned.
+Here is what the model has learned. Every lesson checks its own claims with `assert`, as the next cell does, so a run
+that reaches its end has proved them.
 """
+
+# %% tags=["needs-training"]
+assert np.isfinite(probabilities).all(), "The model predicts NaN. Lower the learning rate."
+if os.getenv("MNIST_FILE") in (None, "", str(sample)):
+    accuracy = np.mean(probabilities.argmax(axis=1) == mnist["y_test"])
+    assert accuracy > 0.9, f"The accuracy is {accuracy:.3f}, and this model should pass 0.9."
+else:
+    print("MNIST_FILE names a file of your own, so we make no claim about the accuracy.")
 
 # %%
 logits = np.log(probabilities + 1e-30)
@@ -159,8 +168,8 @@ Next: [1. Connect to the accelerator](01_connect.ipynb).
 The JAX shortcut, for Colab's free TPU: [13. Keras on JAX](13_keras_on_jax.ipynb), and then 15, 6 and 11.
 """
 
-# %% tags=["bookkeeping"]
-# Bookkeeping: this run's figures go to results.json.
+# %% tags=["bookkeeping", "nbval-ignore-output"]
+# Bookkeeping: put this run's files in place, and its figures in results.json.
 source = "bundled sample" if os.getenv("MNIST_FILE") == str(sample) else ".npz file"
 results = nbhelpers.save_results(
     settings,

@@ -22,7 +22,7 @@ preset: str = "auto"  # quick (a sample), full (all the data) or auto (full on a
 seed: int = 0  # The same seed repeats a CPU run
 output_dir: str = "outputs"  # Results go in a subfolder named after the lesson
 
-# %% tags=["setup"]
+# %% tags=["setup", "nbval-ignore-output"]
 import nbhelpers
 
 settings = nbhelpers.start("01_connect", globals())  # Before Keras is imported.
@@ -87,6 +87,8 @@ another device. That is how people come to train for hours on the CPU of a TPU's
 
 Take your device names from the list above, and read where the result was made. Every tensor remembers that.
 We use the last core, since the first is where things land anyway.
+
+The course checks its claims with `assert`. If one is ever false, the notebook stops there and says why.
 """
 
 # %%
@@ -95,8 +97,9 @@ with tf.device(cores[-1]):
 
 error = np.abs(product.numpy() - a @ b).max() / np.abs(a @ b).max()
 print("Shape:", product.shape)
-print("Made where we asked:", product.device.endswith(cores[-1]))
-print("Within 1% of NumPy:", error < 0.01)
+assert product.device.endswith(cores[-1]), f"We asked for {cores[-1]}, and got {product.device}."
+assert error < 0.01, f"The product is {error:.1%} away from NumPy's, and should be within 1%."
+print("It was made where we asked, and is within 1% of NumPy's product.")
 
 # %% [markdown]
 """
@@ -181,14 +184,14 @@ and so on. Its numbers are right, but one core does all the work. Mend it. The c
 """
 
 
-# %% tags=["exercise"]
+# %% tags=["exercise", "nbval-ignore-output"]
 def squares_on(cores, matrices):
     return [tf.matmul(matrix, matrix) for matrix in matrices]
 
 
 nbhelpers.exercises.check(squares_on)
 
-# %% [markdown]
+# %% [markdown] tags=["solution"]
 """
 <details><summary>Solution</summary>
 
@@ -276,8 +279,8 @@ print(f"Devices of the kind {hardware}: {strategy.num_replicas_in_sync}")
 Next: [2. One step on every core](02_strategy.ipynb).
 """
 
-# %% tags=["bookkeeping"]
-# Bookkeeping: this run's figures go to results.json.
+# %% tags=["bookkeeping", "nbval-ignore-output"]
+# Bookkeeping: put this run's files in place, and its figures in results.json.
 results = nbhelpers.save_results(
     settings, replicas=len(cores), product_device=product.device, product_error=error
 )

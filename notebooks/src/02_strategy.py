@@ -18,7 +18,7 @@ preset: str = "auto"  # quick (a sample), full (all the data) or auto (full on a
 seed: int = 0  # The same seed repeats a CPU run
 output_dir: str = "outputs"  # Results go in a subfolder named after the lesson
 
-# %% tags=["setup"]
+# %% tags=["setup", "nbval-ignore-output"]
 import nbhelpers
 
 settings = nbhelpers.start("02_strategy", globals())  # Before Keras is imported.
@@ -82,6 +82,9 @@ with demo.scope():
 for name, variable in (("Outside the scope:", ordinary), ("Inside the scope: ", weight)):
     variable.assign(10.0)
     print(name, [float(copy) for copy in demo.experimental_local_results(variable)])
+
+copies = len(demo.experimental_local_results(weight))
+assert copies == count, f"{count} replicas share {copies} variable(s). Make it inside the scope."
 
 # %% [markdown]
 """
@@ -147,8 +150,11 @@ gathered = demo.gather(scaled, axis=0)
 
 print("Reduced: ", total.numpy())
 print("Gathered:", gathered.numpy()[:8], "...")
-same_as_one_device = np.array_equal(gathered, 10 * np.arange(global_batch))
-print("The same as one device would give:", same_as_one_device)
+
+on_one_device = 10 * np.arange(global_batch)
+assert total == on_one_device.sum(), f"The total is {total}, and should be {on_one_device.sum()}."
+assert np.array_equal(gathered, on_one_device), f"We gathered {gathered}, and not {on_one_device}."
+print("Both are what one device would give.")
 
 # %% [markdown]
 """
@@ -171,6 +177,9 @@ def add_up_everywhere():
 sums = tf.function(lambda: demo.run(add_up_everywhere))()
 all_reduced = [int(value) for value in demo.experimental_local_results(sums)]
 print("After the all-reduce, the replicas hold", all_reduced)
+assert all_reduced == [sum(range(count))] * count, (
+    f"Every replica should hold the sum, {sum(range(count))}, but they hold {all_reduced}."
+)
 
 # %% [markdown]
 """
@@ -186,8 +195,9 @@ uneven = tf.data.Dataset.range(23, output_type=tf.float32).batch(23, drop_remain
 shares = eight.experimental_local_results(next(iter(eight.experimental_distribute_dataset(uneven))))
 
 print("Examples on each replica:", [len(share) for share in shares])
-print("The mean of the replicas' means:", np.mean([np.mean(share) for share in shares]))
-print("The true mean:", np.mean(np.arange(23)))
+mean_of_means, true_mean = np.mean([np.mean(share) for share in shares]), np.mean(np.arange(23))
+print(f"The mean of the replicas' means: {mean_of_means}\nThe true mean: {true_mean}")
+assert mean_of_means != true_mean, "The two agree, so this batch does not show the mistake."
 
 # %% [markdown]
 """
@@ -229,14 +239,14 @@ out where doubling stops paying, and [lesson 9](09_imdb_lstm.ipynb) adapts the l
 """
 
 
-# %% tags=["exercise"]
+# %% tags=["exercise", "nbval-ignore-output"]
 def sum_of_squares(strategy, batch):
     return None  # Your answer goes here.
 
 
 nbhelpers.exercises.check(sum_of_squares)
 
-# %% [markdown]
+# %% [markdown] tags=["solution"]
 """
 <details><summary>Solution</summary>
 
@@ -283,6 +293,8 @@ def scaled_sum(batch):
 
 
 sums = [float(scaled_sum(batch)) for batch in strategy.experimental_distribute_dataset(batches)]
+exact = 10 * sum(range(2 * size))
+assert abs(sum(sums) / exact - 1) < 1e-5, f"The replicas gave {sum(sums):.0f}, and not {exact}."
 print(f"Ten times the sum of 0 to {2 * size - 1} is {sum(sums):.0f}")
 
 # %% [markdown]
@@ -296,8 +308,8 @@ print(f"Ten times the sum of 0 to {2 * size - 1} is {sum(sums):.0f}")
 Next: [3. Train with Keras fit](03_keras_fit.ipynb).
 """
 
-# %% tags=["bookkeeping"]
-# Bookkeeping: this run's figures go to results.json.
+# %% tags=["bookkeeping", "nbval-ignore-output"]
+# Bookkeeping: put this run's files in place, and its figures in results.json.
 results = nbhelpers.save_results(
     settings,
     replicas=strategy.num_replicas_in_sync,

@@ -26,8 +26,9 @@ steps_per_epoch: Optional[int] = None  # None is one pass over the training exam
 batch_size: Optional[int] = None  # The global batch. None is 128 a replica, or 256 in all on a CPU
 learning_rate: float = 0.005  # Adam's rate at the start
 steps_per_execution: int = 50  # The most steps in one call to the device
+min_accuracy: Optional[float] = None  # The run fails below this validation accuracy, such as 0.95
 
-# %% tags=["setup"]
+# %% tags=["setup", "nbval-ignore-output"]
 import nbhelpers
 
 settings = nbhelpers.start("03_keras_fit", globals())  # Before Keras is imported.
@@ -45,7 +46,7 @@ import tensorflow as tf
 from keras import layers
 
 strategy = settings.connect()  # Lesson 1's recipe.
-hardware, use_all_data, folder = settings.device, settings.preset == "full", settings.folder
+hardware, use_all_data, folder = settings.device, settings.preset == "full", settings.draft
 
 # %% [markdown]
 """
@@ -81,6 +82,11 @@ train_examples = examples.skip(1024).map(scale).cache()
 validation_examples = examples.take(1024).map(scale).cache()
 test_examples = test_examples.map(scale)
 print(f"{source}: {len(train_examples):,} images to train on")
+
+brightest = max(np.max(image) for image, _ in test_examples.take(10))
+assert 0.5 < brightest <= 1, (
+    f"The brightest pixel is {brightest:g}. Scale to 0 to 1, or change this check to suit your model."
+)
 
 # %% [markdown]
 """
@@ -141,6 +147,7 @@ with strategy.scope():
 for place, built in (("outside", outside), ("inside", inside)):
     count = built.distribute_strategy.num_replicas_in_sync
     print(f"Built {place} the scope, it would train on {count} replica(s).")
+assert inside.distribute_strategy is strategy, "Build this model inside `with strategy.scope()`."
 
 # %% [markdown]
 """
@@ -193,6 +200,9 @@ toy_losses = {
 }
 for name, value in toy_losses.items():
     print(f"{name}: {value:.3f}")
+
+exact_ways = [name for name, value in toy_losses.items() if abs(value - 3.5) < 1e-4]
+assert exact_ways == ["rescaled weights"], f"Only the last should be 3.5, but we got {toy_losses}."
 
 # %% [markdown]
 """
@@ -250,6 +260,7 @@ a typical update.
 for dtype in ("float32", "bfloat16"):
     updated = tf.constant(1.0, dtype) + tf.constant(0.001, dtype)
     print(f"In {dtype}, 1 + 0.001 = {float(updated):.3f}")
+assert updated == 1, f"bfloat16 should round the sum back to 1, and it gave {updated}."
 
 # %% [markdown]
 """
@@ -291,6 +302,7 @@ assert size % replica_count == 0, (
     f"batch_size={size} does not divide over {replica_count} replicas."
 )
 steps = steps_per_epoch or max(len(train_examples) // size, 1)
+total_steps = epochs * steps
 steps_in_a_call = max(n for n in range(1, steps_per_execution + 1) if steps % n == 0)
 used = {"batch_size": size, "steps_per_epoch": steps, "steps_per_execution": steps_in_a_call}
 used |= {"learning_rate": float(learning_rate), "seed": seed}
@@ -301,7 +313,7 @@ batches = train_examples.shuffle(60_000, seed=seed).repeat().batch(size, drop_re
 with strategy.scope():
     net = new_model()
     net.compile(
-        new_optimizer(epochs * steps),
+        new_optimizer(total_steps),
         loss,
         weighted_metrics=new_metrics(),
         steps_per_execution=steps_in_a_call,
@@ -343,7 +355,8 @@ nbhelpers.plots.lines(by_epoch, "Loss during training", "epoch", "loss")
 # %% [markdown]
 """
 Does bfloat16 change the answers? You can find out before you have a chip. Give the trained weights to one model under
-each policy, and ask both about some validation images.
+each policy, and ask both about some validation images. Rounding can only tip a near tie. A model that has hardly learned
+is full of those, so we make no claim about one.
 """
 
 # %%
@@ -357,7 +370,13 @@ for name in ("float32", "mixed_bfloat16"):
     answers.append(np.argmax(copy(inputs), axis=-1))
 
 same_answers = np.mean(answers[0] == answers[1])
-print("The two policies agree on at least 99% of their answers:", same_answers >= 0.99)
+if history.get("val_accuracy", [0])[-1] > 0.9:
+    assert same_answers >= 0.99, (
+        f"The policies agree on only {same_answers:.1%}. Keep this model's delicate layers in float32."
+    )
+    print("The two policies agree on at least 99% of their answers.")
+else:
+    print(f"They agree on {same_answers:.1%}. With no accuracy above 0.9, we skip the check.")
 
 # %% [markdown]
 """
@@ -365,15 +384,59 @@ print("The two policies agree on at least 99% of their answers:", same_answers >
 
 When you have finished choosing by the validation data, score the test set. The saved file holds one copy of each
 weight, and nothing about the devices that trained it.
+
+Two things keep a bad run from replacing a good model. If you set `min_accuracy`, a model whose validation accuracy is below it is
+not saved. And the file goes first into a subfolder called `draft`. **The notebook's last cell puts it in place**, as
+`outputs/03_keras_fit/model.keras`, unless a check has failed. So run that collapsed cell too.
 """
 
 # %% tags=["recipe", "saving", "nbval-ignore-output"]
 # Recipe: score and save.
 assert history, "Training did not finish. Run its cell again."
+assert np.isfinite(history["val_loss"][-1]), (
+    "The validation loss is not finite. Lower learning_rate, or look for a NaN in that data."
+)
+if min_accuracy is not None:
+    assert "val_accuracy" in history, 'min_accuracy needs a metric with name="accuracy".'
+    reached = history["val_accuracy"][-1]
+    assert reached >= float(min_accuracy), (
+        f"The validation accuracy is {reached:.4f}, which is below min_accuracy={min_accuracy}."
+    )
+
 test_batches, test_steps = padded_batches(test_examples, size, net)
 test = net.evaluate(test_batches, steps=test_steps, verbose=0, return_dict=True)
 net.save(folder / "model.keras")
 print(f"On {len(test_examples):,} test examples:", {name: round(test[name], 4) for name in test})
+
+# %% [markdown]
+"""
+## Check the run
+
+A wrong score looks just like a right one, so we check two things that no error would reveal. The optimizer counts its own
+steps, and that count must be the one that we planned. And plain Keras on the CPU, which needs no padding, must give
+the saved model the same score.
+"""
+
+# %% tags=["proof", "needs-training"]
+taken = int(net.optimizer.iterations.numpy())
+wanted = total_steps // (net.optimizer.gradient_accumulation_steps or 1)
+assert taken == wanted, (
+    f"Training took {taken} steps, and should have taken {wanted}. If you stop it early, change this check."
+)
+
+with keras.device("cpu"):
+    from_file = new_model()
+    from_file.load_weights(folder / "model.keras")
+    from_file.compile(loss=loss, metrics=new_metrics(), jit_compile=False)
+    plain = from_file.evaluate(test_examples.batch(100), verbose=0, return_dict=True)
+
+tolerance = 1e-4 if hardware == "cpu" else 0.02  # An accelerator rounds its products.
+for name, exact in plain.items():
+    assert np.allclose(test[name], exact, rtol=tolerance, atol=tolerance / 10), (
+        f"Our test {name} is {test[name]:.5f}, but plain Keras finds {exact:.5f}. "
+        "Does every example count, and count only once?"
+    )
+print("Training took the steps that we asked for, and plain Keras agrees with the score.")
 
 # %% [markdown]
 """
@@ -385,7 +448,7 @@ each change.
 """
 
 
-# %% tags=["exercise"]
+# %% tags=["exercise", "nbval-ignore-output"]
 def ported(strategy, x, y, steps):
     net = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3, "softmax")])
     net.compile("adam", "sparse_categorical_crossentropy")
@@ -395,7 +458,7 @@ def ported(strategy, x, y, steps):
 
 nbhelpers.exercises.check(ported)
 
-# %% [markdown]
+# %% [markdown] tags=["solution"]
 """
 <details><summary>Solution</summary>
 
@@ -423,6 +486,7 @@ The cells that begin with `# Recipe` are a complete program. To run it without t
 
 1. Begin a new notebook or script with [lesson 1](01_connect.ipynb)'s recipe, which must come before any other import.
 2. Add the two lines below, and then this lesson's parameters cell. Of its first six values, only `seed` is still used.
+   Leave `model` as `None`.
 3. Add the recipe's cells in order, and delete the two lines that mention `settings`.
 
 ```python
@@ -430,6 +494,8 @@ from pathlib import Path
 
 use_all_data, folder = True, Path()
 ```
+
+The cell under "Check the run" works there too. Outside the course there is no draft, so saving replaces `model.keras` at once.
 
 Then make it your own, here or there, by changing two cells.
 
@@ -454,8 +520,8 @@ callbacks. [Lesson 11](11_checkpoints.ipynb) says where to keep that folder.
 Next: [4. A custom training loop](04_custom_loop.ipynb).
 """
 
-# %% tags=["bookkeeping"]
-# Bookkeeping: this run's figures go to results.json.
+# %% tags=["bookkeeping", "nbval-ignore-output"]
+# Bookkeeping: put this run's files in place, and its figures in results.json.
 assert test, "The model that was trained last has not been scored. Run that cell first."
 step_seconds = np.mean(np.subtract(ended, began)[1:]) / steps if len(ended) > 1 else None
 results = nbhelpers.save_results(

@@ -25,8 +25,9 @@ steps_per_epoch: Optional[int] = None  # None is one pass over the training exam
 batch_size: Optional[int] = None  # The global batch. None is 128 a replica, or 256 in all on a CPU
 learning_rate: float = 0.005  # Adam's rate at the start
 steps_per_execution: int = 1  # This has no effect here, since the loop takes one step in each call
+min_accuracy: Optional[float] = None  # The run fails below this validation accuracy, such as 0.95
 
-# %% tags=["setup"]
+# %% tags=["setup", "nbval-ignore-output"]
 import nbhelpers
 
 settings = nbhelpers.start("04_custom_loop", globals())  # Before Keras is imported.
@@ -44,7 +45,7 @@ import tensorflow as tf
 from keras import layers
 
 strategy = settings.connect()  # Lesson 1's recipe.
-hardware, use_all_data, folder = settings.device, settings.preset == "full", settings.folder
+hardware, use_all_data, folder = settings.device, settings.preset == "full", settings.draft
 
 # %% [markdown]
 """
@@ -88,7 +89,8 @@ def make_step(strategy, net, optimizer, loss, metrics=()):
 ## A test: one replica against eight
 
 A right step gives the same result however many replicas share the batch. So we take one step from the same weights
-on the same batch, and return the loss and how far each weight moved.
+on the same batch, and return the loss and how far each weight moved. `compare` stops the notebook if the two disagree, unless
+we tell it that we are showing a mistake.
 
 The test always uses logical CPU devices, because a TPU with one chip would hide a mistake. It uses plain SGD, because
 Adam rescales its gradients and would hide one too. Its first subject is a toy: a line, fitted to 64 random points.
@@ -119,14 +121,25 @@ def one_step(count, loss, new_net=line, batch=toy_batch, optimizer_class=keras.o
     return float(value), all_weights() - before
 
 
-def compare(loss, **options):
+def compare(loss, should_agree=True, **options):
     loss_on_one, moved_on_one = one_step(1, loss, **options)
     loss_on_eight, moved_on_eight = one_step(8, loss, **options)
+    assert moved_on_one.any(), "The step moved no weight."
+    ratio = loss_on_eight / loss_on_one
     length = np.linalg.norm(moved_on_eight) / np.linalg.norm(moved_on_one)
     gap = np.abs(moved_on_eight - moved_on_one).max()
-    print(f"Eight replicas: {loss_on_eight / loss_on_one:.1f} x the loss, {length:.1f} x the step.")
-    print("Every weight agrees to 1e-5:", gap < 1e-5)
-    return {"loss": loss_on_eight / loss_on_one, "step": length, "gap": gap}
+    found = f"Eight replicas give {ratio:.1f} x the loss, and {length:.1f} x the step."
+
+    agrees = gap < 1e-5 * max(np.abs(moved_on_one).max(), 1) and abs(ratio - 1) < 1e-4
+    if should_agree:
+        assert agrees, (
+            f"{found} A weight is off by {gap:.1e}. Does each replica return its share of the loss? "
+            "If so, look for clipping, or for a layer that is random or mixes the rows."
+        )
+    else:
+        assert not agrees, "This step was meant to show a difference, and it shows none."
+    print(found, "The weights agree to 1e-5." if agrees else "The weights differ.")
+    return {"loss": ratio, "step": length, "gap": gap}
 
 
 # %% [markdown]
@@ -142,7 +155,7 @@ def plain_mean(labels, outputs):
     return tf.reduce_mean(tf.square(labels - outputs))
 
 
-with_plain_mean = compare(plain_mean)
+with_plain_mean = compare(plain_mean, should_agree=False)
 
 # %% [markdown]
 """
@@ -168,21 +181,33 @@ Many guides use `tf.nn.compute_average_loss` instead. It adds up everything that
 batch. That is right for one loss an example. But with a loss for each of 28 x 28 pixels, it is 784 times too large. A mean that is
 divided by the replicas is right for labels of any shape.
 
+Here is a loss object, on a line that also has a penalty.
+"""
+
+
+# %%
+def penalised_line():
+    return keras.Sequential([keras.Input((4,)), layers.Dense(1, kernel_regularizer="l2")])
+
+
+squared_error = keras.losses.MeanSquaredError()
+with_penalty = compare(squared_error, new_net=penalised_line)
+
+# %% [markdown]
+"""
 ## First surprise: clipping
 
 Clipping limits the length of a gradient. Keras's optimizers clip *before* they add up the replicas' gradients, so each
 replica clips only its own share.
 """
 
+
 # %%
-squared_error = keras.losses.MeanSquaredError()
-
-
 def sgd_that_clips(learning_rate):
     return keras.optimizers.SGD(learning_rate, global_clipnorm=1.0)
 
 
-with_clipped_shares = compare(squared_error, optimizer_class=sgd_that_clips)
+with_clipped_shares = compare(squared_error, should_agree=False, optimizer_class=sgd_that_clips)
 
 # %% [markdown]
 """
@@ -230,6 +255,7 @@ def draw_masks():
 
 
 masks_before = draw_masks()
+assert masks_before == 1, f"We expected one mask, and this Keras drew {masks_before}."
 
 # %% [markdown]
 """
@@ -253,6 +279,7 @@ def separate_seeds(strategy, net):
 # %%
 separate_seeds(eight, dropout)
 masks_after = draw_masks()
+assert masks_after > 1, "The replicas still share one mask. Give each its own count."
 
 # %% [markdown]
 """
@@ -268,7 +295,7 @@ def normalised_line():
     return keras.Sequential([keras.Input((4,)), layers.BatchNormalization(), layers.Dense(1)])
 
 
-with_batch_norm = compare(squared_error, new_net=normalised_line)
+with_batch_norm = compare(squared_error, should_agree=False, new_net=normalised_line)
 
 # %% [markdown]
 """
@@ -305,6 +332,11 @@ train_examples = examples.skip(1024).map(scale).cache()
 validation_examples = examples.take(1024).map(scale).cache()
 test_examples = test_examples.map(scale)
 print(f"{source}: {len(train_examples):,} images to train on")
+
+brightest = max(np.max(image) for image, _ in test_examples.take(10))
+assert 0.5 < brightest <= 1, (
+    f"The brightest pixel is {brightest:g}. Scale to 0 to 1, or change this check to suit your model."
+)
 
 
 # %% tags=["recipe", "model"]
@@ -343,12 +375,17 @@ loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 
 # %% [markdown]
 """
-Before we train, the step must pass the test with this model and this loss.
+Before we train, the step must pass the test with this model and this loss. A model with either of those layers, such as
+`wide_cnn`, would fail it for no fault of the step's, so for one of those the cell says that it is skipping the test.
 """
 
 # %%
-real_batch = next(iter(validation_examples.batch(64, drop_remainder=True)))
-with_real_model = compare(loss, new_net=new_model, batch=real_batch)
+real_batch = next(iter(validation_examples.repeat().batch(64, drop_remainder=True)))
+if {"moving_mean", "seed_generator_state"} & {each.name for each in new_model().variables}:
+    print("This model has batch normalisation or dropout, so we skip the test.")
+    with_real_model = {"gap": None}
+else:
+    with_real_model = compare(loss, new_net=new_model, batch=real_batch)
 
 # %% [markdown]
 """
@@ -416,6 +453,7 @@ assert size % replica_count == 0, (
     f"batch_size={size} does not divide over {replica_count} replicas."
 )
 steps = steps_per_epoch or max(len(train_examples) // size, 1)
+total_steps = epochs * steps
 used = {"batch_size": size, "steps_per_epoch": steps, "steps_per_execution": 1}
 used |= {"learning_rate": float(learning_rate), "seed": seed}
 print(used)
@@ -424,7 +462,7 @@ keras.utils.set_random_seed(seed)
 batches = train_examples.shuffle(60_000, seed=seed).repeat().batch(size, drop_remainder=True)
 iterator = iter(strategy.experimental_distribute_dataset(batches.prefetch(tf.data.AUTOTUNE)))
 with strategy.scope():
-    net, optimizer, metrics = new_model(), new_optimizer(epochs * steps), new_metrics()
+    net, optimizer, metrics = new_model(), new_optimizer(total_steps), new_metrics()
     optimizer.build(net.trainable_variables)
 separate_seeds(strategy, net)
 step = make_step(strategy, net, optimizer, loss, metrics)
@@ -460,15 +498,55 @@ nbhelpers.plots.lines({"loss": dict(enumerate(losses, 1))}, "Training loss", "st
 """
 ## Score once, and save
 
-A model that a loop of your own has trained is an ordinary Keras model, and it saves like one.
+A model that a loop of your own has trained is an ordinary Keras model, and it saves like one. As in lesson 3, the file
+is a draft until the notebook's last cell puts it in place.
 """
 
 # %% tags=["recipe", "saving", "nbval-ignore-output"]
 # Recipe: score and save.
 assert history, "Training did not finish. Run its cell again."
+assert np.isfinite(history["val_loss"][-1]), (
+    "The validation loss is not finite. Lower learning_rate, or look for a NaN in that data."
+)
+if min_accuracy is not None:
+    assert "val_accuracy" in history, 'min_accuracy needs a metric with name="accuracy".'
+    reached = history["val_accuracy"][-1]
+    assert reached >= float(min_accuracy), (
+        f"The validation accuracy is {reached:.4f}, which is below min_accuracy={min_accuracy}."
+    )
+
 test = score(test_examples)
 net.save(folder / "model.keras")
 print(f"On {len(test_examples):,} test examples:", {name: round(test[name], 4) for name in test})
+
+# %% [markdown]
+"""
+## Check the run
+
+A loop of your own can lose a step or a few test examples without any error. So we make lesson 3's two checks: the
+optimizer's own count of steps, and the score that plain Keras gives the saved model.
+"""
+
+# %% tags=["proof", "needs-training"]
+taken = int(optimizer.iterations.numpy())
+wanted = total_steps // (optimizer.gradient_accumulation_steps or 1)
+assert taken == wanted, (
+    f"Training took {taken} steps, and should have taken {wanted}. If you stop it early, change this check."
+)
+
+with keras.device("cpu"):
+    from_file = new_model()
+    from_file.load_weights(folder / "model.keras")
+    from_file.compile(loss=loss, metrics=new_metrics(), jit_compile=False)
+    plain = from_file.evaluate(test_examples.batch(100), verbose=0, return_dict=True)
+
+tolerance = 1e-4 if hardware == "cpu" else 0.02  # An accelerator rounds its products.
+for name, exact in plain.items():
+    assert np.allclose(test[name], exact, rtol=tolerance, atol=tolerance / 10), (
+        f"Our test {name} is {test[name]:.5f}, but plain Keras finds {exact:.5f}. "
+        "Does every example count, and count only once?"
+    )
+print("Training took the steps that we asked for, and plain Keras agrees with the score.")
 
 # %% [markdown]
 """
@@ -480,7 +558,7 @@ on logical CPU devices, and compares it with NumPy's.
 """
 
 
-# %% tags=["exercise"]
+# %% tags=["exercise", "nbval-ignore-output"]
 def mended_step(strategy, net, optimizer):
     def train_step(x, y):
         with tf.GradientTape() as tape:
@@ -495,7 +573,7 @@ def mended_step(strategy, net, optimizer):
 
 nbhelpers.exercises.check(mended_step)
 
-# %% [markdown]
+# %% [markdown] tags=["solution"]
 """
 <details><summary>Solution</summary>
 
@@ -527,6 +605,7 @@ The cells that begin with `# Recipe` are a complete program. To run it without t
 
 1. Begin a new notebook or script with [lesson 1](01_connect.ipynb)'s recipe, which must come before any other import.
 2. Add the two lines below, and then this lesson's parameters cell. Of its first six values, only `seed` is still used.
+   Leave `model` as `None`.
 3. Add the recipe's cells in order, and delete the two lines that mention `settings`.
 
 ```python
@@ -534,6 +613,8 @@ from pathlib import Path
 
 use_all_data, folder = True, Path()
 ```
+
+The cell under "Check the run" works there too. Outside the course there is no draft, so saving replaces `model.keras` at once.
 
 Then make it your own, here or there, by changing two cells.
 
@@ -545,8 +626,7 @@ Then make it your own, here or there, by changing two cells.
 
 For large examples, lower `batch_size` to fit the chip, and the training cell's shuffle buffer to fit the host.
 
-Whenever you change the step or the loss, paste them into this notebook, and run
-`compare(loss, new_net=new_model, batch=real_batch)` again.
+Whenever you change the step or the loss, paste them into this notebook, and again run the cell that tests the real model.
 
 ## Takeaways
 
@@ -558,8 +638,8 @@ Whenever you change the step or the loss, paste them into this notebook, and run
 Next: [5. Many steps in one call](05_multi_step.ipynb).
 """
 
-# %% tags=["bookkeeping"]
-# Bookkeeping: this run's figures go to results.json.
+# %% tags=["bookkeeping", "nbval-ignore-output"]
+# Bookkeeping: put this run's files in place, and its figures in results.json.
 assert test, "The model that was trained last has not been scored. Run that cell first."
 results = nbhelpers.save_results(
     settings,

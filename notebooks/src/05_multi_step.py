@@ -26,8 +26,9 @@ steps_per_epoch: Optional[int] = None  # None is one pass over the training exam
 batch_size: Optional[int] = None  # The global batch. None is 128 a replica, or 256 in all on a CPU
 learning_rate: float = 0.005  # Adam's rate at the start
 steps_per_execution: int = 32  # The most steps in one call to the device
+min_accuracy: Optional[float] = None  # The run fails below this validation accuracy, such as 0.95
 
-# %% tags=["setup"]
+# %% tags=["setup", "nbval-ignore-output"]
 import nbhelpers
 
 settings = nbhelpers.start("05_multi_step", globals())  # Before Keras is imported.
@@ -46,7 +47,7 @@ import tensorflow as tf
 from keras import layers
 
 strategy = settings.connect()  # Lesson 1's recipe.
-hardware, use_all_data, folder = settings.device, settings.preset == "full", settings.folder
+hardware, use_all_data, folder = settings.device, settings.preset == "full", settings.draft
 
 # %% [markdown]
 """
@@ -81,6 +82,7 @@ traces = {
     "Python numbers": traces_of("tf.range(a Python number)", tf.range, int),
     "tensors": traces_of("tf.range(a tensor)", tf.range, tf.constant),
 }
+assert traces == {"Python numbers": 3, "tensors": 1}, f"We expected 3 graphs and 1, not {traces}."
 
 # %% [markdown]
 """
@@ -170,7 +172,8 @@ for _ in range(5):
 
 pairs = zip(at_once.get_weights(), one_by_one.get_weights(), strict=True)
 gap = max(np.abs(first - second).max() for first, second in pairs)
-print("Every weight agrees to 1e-5:", gap < 1e-5)
+assert gap < 1e-5, f"A weight differs by {gap:.1e}. Does the loop take exactly `count` steps?"
+print("Every weight agrees to 1e-5.")
 
 # %% [markdown]
 """
@@ -283,6 +286,11 @@ validation_examples = examples.take(1024).map(scale).cache()
 test_examples = test_examples.map(scale)
 print(f"{source}: {len(train_examples):,} images to train on")
 
+brightest = max(np.max(image) for image, _ in test_examples.take(10))
+assert 0.5 < brightest <= 1, (
+    f"The brightest pixel is {brightest:g}. Scale to 0 to 1, or change this check to suit your model."
+)
+
 
 # %% tags=["recipe", "model"]
 # Recipe: the model.
@@ -320,6 +328,41 @@ loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 
 # %% [markdown]
 """
+The step is now wrapped in a loop, and perhaps fused, so it must pass lesson 4's test again. We take one step of plain SGD with the
+very functions that will train, on one logical CPU device and on eight.
+"""
+
+
+# %% tags=["replica-proof"]
+def after_one_step(count):
+    cpus = nbhelpers.cpu_strategy(count)
+    keras.utils.set_random_seed(seed)
+    with cpus.scope():
+        trial, sgd = new_model(), keras.optimizers.SGD(0.1)
+        sgd.build(trial.trainable_variables)
+    trial.trainable_variables[-2].regularizer = keras.regularizers.L2()  # To test penalties too.
+
+    one_batch = validation_examples.repeat().batch(64, drop_remainder=True).take(1)
+    trial_step = fused_on_a_cpu(make_train_step(cpus, trial, sgd, loss), trial, sgd)
+    trial_iterator = iter(cpus.experimental_distribute_dataset(one_batch))
+    value = make_loop(cpus, trial_step)(trial_iterator, tf.constant(1))
+    return float(value), np.concatenate([weight.ravel() for weight in trial.get_weights()])
+
+
+if {"moving_mean", "seed_generator_state"} & {each.name for each in new_model().variables}:
+    print("This model has batch normalisation or dropout, so we skip the test.")
+    replica_gap = None
+else:
+    (loss_on_one, on_one), (loss_on_eight, on_eight) = map(after_one_step, (1, 8))
+    ratio, replica_gap = loss_on_eight / loss_on_one, np.abs(on_eight - on_one).max()
+    assert replica_gap < 1e-5 * max(np.abs(on_one).max(), 1) and abs(ratio - 1) < 1e-4, (
+        f"Eight replicas give {ratio:.1f} x the loss, and a weight is off by {replica_gap:.1e}. "
+        "Does each replica return its share of the loss?"
+    )
+    print("Eight replicas take the same step as one, to 1e-5.")
+
+# %% [markdown]
+"""
 Lessons 3 and 4 scored on the replicas, which needed padding. For a small model there is a simpler way. Copy the weights to
 a model on the host's CPU, which takes a short last batch without complaint.
 """
@@ -345,7 +388,7 @@ def make_scorer(net, loss):
 ## Train
 
 Our loop can do one thing that `fit` cannot. It shortens the last call of an epoch, so the count need not divide the epoch,
-and the total is still exact. With the same parameters, the figures should be lesson 4's.
+and the total is still exact. With the same parameters, the figures should be lesson 4's, unless the model has dropout.
 """
 
 # %% tags=["recipe", "training", "nbval-ignore-output"]
@@ -358,6 +401,7 @@ assert size % replica_count == 0, (
     f"batch_size={size} does not divide over {replica_count} replicas."
 )
 steps = steps_per_epoch or max(len(train_examples) // size, 1)
+total_steps = epochs * steps
 steps_in_a_call = min(steps_per_execution, steps)
 used = {"batch_size": size, "steps_per_epoch": steps, "steps_per_execution": steps_in_a_call}
 used |= {"learning_rate": float(learning_rate), "seed": seed}
@@ -367,7 +411,7 @@ keras.utils.set_random_seed(seed)
 batches = train_examples.shuffle(60_000, seed=seed).repeat().batch(size, drop_remainder=True)
 iterator = iter(strategy.experimental_distribute_dataset(batches.prefetch(tf.data.AUTOTUNE)))
 with strategy.scope():
-    net, optimizer, metrics = new_model(), new_optimizer(epochs * steps), new_metrics()
+    net, optimizer, metrics = new_model(), new_optimizer(total_steps), new_metrics()
     optimizer.build(net.trainable_variables)
 train_step = make_train_step(strategy, net, optimizer, loss, metrics)
 many_steps = make_loop(strategy, fused_on_a_cpu(train_step, net, optimizer))
@@ -395,7 +439,9 @@ history = {name: [report[name] for report in reports] for name in reports[0]}
 assert history, "Training did not finish. Run its cell again."
 calls = [min(steps_in_a_call, steps - done) for done in range(0, steps, steps_in_a_call)]
 print(f"Trained {int(optimizer.iterations.numpy())} steps, with calls of {calls} in each epoch.")
-print(f"many_steps was traced {many_steps.experimental_get_tracing_count()} time(s) in all.")
+graphs = many_steps.experimental_get_tracing_count()
+assert graphs == 1, f"many_steps was traced {graphs} times. Pass it the count as a tensor."
+print("many_steps was traced only once.")
 
 # %% [markdown]
 """
@@ -412,15 +458,54 @@ speed and most of the control.
 
 ## Score once, and save
 
-The next lesson can take this file to a server.
+As in lesson 3, the file is a draft until the notebook's last cell puts it in place. The next lesson can then take it to a server.
 """
 
 # %% tags=["recipe", "saving", "nbval-ignore-output"]
 # Recipe: score and save.
 assert history, "Training did not finish. Run its cell again."
+assert np.isfinite(history["val_loss"][-1]), (
+    "The validation loss is not finite. Lower learning_rate, or look for a NaN in that data."
+)
+if min_accuracy is not None:
+    assert "val_accuracy" in history, 'min_accuracy needs a metric with name="accuracy".'
+    reached = history["val_accuracy"][-1]
+    assert reached >= float(min_accuracy), (
+        f"The validation accuracy is {reached:.4f}, which is below min_accuracy={min_accuracy}."
+    )
+
 test = score(test_examples)
 net.save(folder / "model.keras")
 print(f"On {len(test_examples):,} test examples:", {name: round(test[name], 4) for name in test})
+
+# %% [markdown]
+"""
+## Check the run
+
+Calls of unequal length make it easy to lose a step. So we make lesson 3's two checks: the optimizer's own count of
+steps, and the score that plain Keras gives the saved model.
+"""
+
+# %% tags=["proof", "needs-training"]
+taken = int(optimizer.iterations.numpy())
+wanted = total_steps // (optimizer.gradient_accumulation_steps or 1)
+assert taken == wanted, (
+    f"Training took {taken} steps, and should have taken {wanted}. If you stop it early, change this check."
+)
+
+with keras.device("cpu"):
+    from_file = new_model()
+    from_file.load_weights(folder / "model.keras")
+    from_file.compile(loss=loss, metrics=new_metrics(), jit_compile=False)
+    plain = from_file.evaluate(test_examples.batch(100), verbose=0, return_dict=True)
+
+tolerance = 1e-4 if hardware == "cpu" else 0.02  # An accelerator rounds its products.
+for name, exact in plain.items():
+    assert np.allclose(test[name], exact, rtol=tolerance, atol=tolerance / 10), (
+        f"Our test {name} is {test[name]:.5f}, but plain Keras finds {exact:.5f}. "
+        "Does every example count, and count only once?"
+    )
+print("Training took the steps that we asked for, and plain Keras agrees with the score.")
 
 # %% [markdown]
 """
@@ -432,7 +517,7 @@ tensor, and the losses are never negative.
 """
 
 
-# %% tags=["exercise"]
+# %% tags=["exercise", "nbval-ignore-output"]
 def worst_of_many(strategy, train_step):
     @tf.function
     def one_step(iterator):
@@ -446,7 +531,7 @@ def worst_of_many(strategy, train_step):
 
 nbhelpers.exercises.check(worst_of_many)
 
-# %% [markdown]
+# %% [markdown] tags=["solution"]
 """
 <details><summary>Solution</summary>
 
@@ -477,6 +562,7 @@ The cells that begin with `# Recipe` are a complete program. To run it without t
 
 1. Begin a new notebook or script with [lesson 1](01_connect.ipynb)'s recipe, which must come before any other import.
 2. Add the two lines below, and then this lesson's parameters cell. Of its first six values, only `seed` is still used.
+   Leave `model` as `None`.
 3. Add the recipe's cells in order, and delete the two lines that mention `settings`.
 
 ```python
@@ -484,6 +570,8 @@ from pathlib import Path
 
 use_all_data, folder = True, Path()
 ```
+
+The cell under "Check the run" works there too. Outside the course there is no draft, so saving replaces `model.keras` at once.
 
 Then make it your own, here or there, by changing two cells.
 
@@ -508,8 +596,8 @@ Two of [lesson 4](04_custom_loop.ipynb)'s cures may belong here too. If your mod
 Next: [6. Predict on a CPU](06_cpu_inference.ipynb).
 """
 
-# %% tags=["bookkeeping"]
-# Bookkeeping: this run's figures go to results.json.
+# %% tags=["bookkeeping", "nbval-ignore-output"]
+# Bookkeeping: put this run's files in place, and its figures in results.json.
 assert test, "The model that was trained last has not been scored. Run that cell first."
 results = nbhelpers.save_results(
     settings,
@@ -532,4 +620,5 @@ results = nbhelpers.save_results(
     fit_microseconds=microseconds["fit"],
     loop_weight_gap=gap,
     traces=traces | {"many_steps": many_steps.experimental_get_tracing_count()},
+    replica_weight_gap=replica_gap,
 )

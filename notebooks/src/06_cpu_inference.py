@@ -8,8 +8,9 @@ How does the model make the trip?
 You will load a model on the CPU, see two ways in which it fails a server, and mend them. Then you will export it in two
 formats, and prove and time both in a fresh process. On a CPU that takes under a minute.
 
-**To serve a model that you have trained, set `model_file`**, for example to `"outputs/05_multi_step/model.keras"`, and run
-all the cells. Without one, the lesson trains its own. Every cell works on either backend, so on the JAX shortcut set `backend` to `"jax"`.
+**To serve a model that you have trained, set `model_file`**, and run all the cells. For example, lesson 5 leaves
+`"outputs/05_multi_step/model.keras"` once its last cell has run. The page's data is MNIST, so for any other model
+follow "Take it with you", at the end. Without one, the lesson trains its own. Every cell works on either backend, so on the JAX shortcut set `backend` to `"jax"`.
 """
 
 # %% tags=["parameters"]
@@ -29,8 +30,9 @@ steps_per_epoch: Optional[int] = None  # None is one pass over the training exam
 batch_size: Optional[int] = None  # The global batch. None is 128 a replica, or 256 in all on a CPU
 learning_rate: float = 0.005  # Adam's rate at the start
 steps_per_execution: int = 1  # The most steps in one call. On a TPU, try 50
+min_accuracy: Optional[float] = None  # The run fails below this validation accuracy, such as 0.95
 
-# %% tags=["setup"]
+# %% tags=["setup", "nbval-ignore-output"]
 import nbhelpers
 
 settings = nbhelpers.start("06_cpu_inference", globals())  # Before Keras is imported.
@@ -48,7 +50,7 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 
-folder = settings.folder
+folder = settings.draft  # The last cell puts its files in place, if every check has passed.
 
 # %% [markdown]
 """
@@ -73,6 +75,14 @@ else:
 (pixels, x_train), (labels, y_train) = np.split(x_train, [1024]), np.split(y_train, [1024])
 scaled = pixels / np.float32(255)
 print(f"{source}: pixels are {pixels.dtype}, from {pixels.min()} to {pixels.max()}")
+
+
+def check_scaled(images):
+    brightest = np.max(images)
+    assert 0.5 < brightest <= 1, f"Pixels should run from 0 to 1, and not to {brightest:g}."
+
+
+check_scaled(scaled)
 
 # %% [markdown]
 """
@@ -105,6 +115,7 @@ trained_file = test = None  # Until this cell has finished.
 if model_file:
     used = {"steps": 0, "seed": seed}
     trained_file = os.path.expanduser(model_file)
+    (folder / "digits.keras").unlink(missing_ok=True)  # In case this cell has trained one before.
     print("Nothing to train.")
 else:
     strategy = settings.connect()
@@ -118,13 +129,15 @@ else:
     examples = tf.data.Dataset.from_tensor_slices((x_train, y_train.astype("int32")))
     batches = examples.shuffle(60_000, seed=seed).repeat().batch(size, drop_remainder=True)
     batches = batches.map(lambda images, digits: (tf.cast(images, tf.float32) / 255, digits))
+    check_scaled(next(iter(batches))[0])
     timer = nbhelpers.EpochTimer(size)  # A callback that times the steps.
     with strategy.scope():
         net = nbhelpers.build_model(model) if model else small_cnn()
         rate = keras.optimizers.schedules.CosineDecay(float(learning_rate), epochs * steps)
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
         net.compile(keras.optimizers.Adam(rate), loss, steps_per_execution=steps_in_a_call)
-        options = {"shuffle": False, "callbacks": [timer], "verbose": 2}
+        callbacks = [timer, keras.callbacks.TerminateOnNaN()]
+        options = {"shuffle": False, "callbacks": callbacks, "verbose": 2}
         history = net.fit(batches, epochs=epochs, steps_per_epoch=steps, **options).history
 
     assert np.isfinite(history["loss"]).all(), "The loss is not finite. Lower learning_rate."
@@ -133,6 +146,11 @@ else:
     used |= {"learning_rate": float(learning_rate), "seed": seed, "epochs": epochs}
     used |= {"replicas": count, "steps": int(net.optimizer.iterations.numpy())}
     trained_file = folder / "digits.keras"
+
+# %% tags=["needs-training"]
+assert trained_file, "Training did not finish. Run its cell again."
+wanted = used.get("epochs", 0) * used.get("steps_per_epoch", 0)
+assert used["steps"] == wanted, f"Training took {used['steps']} steps, and not {wanted}."
 
 # %% [markdown]
 """
@@ -153,7 +171,13 @@ with keras.device("cpu"):
     trained = keras.saving.load_model(trained_file, compile=False)
 
 shapes = trained.input_shape[1:], trained.output_shape[1:]
-assert shapes == ((28, 28, 1), (10,)), f"This page's data does not suit a model of shapes {shapes}."
+assert shapes == ((28, 28, 1), (10,)), (
+    f"This page needs a model from (28, 28, 1) to (10,), and this one's shapes are {shapes}."
+)
+assert "float" in trained.inputs[0].dtype, (
+    "This model already takes raw pixels. Set model_file to a model.keras, and not a server.keras."
+)
+assert all(np.isfinite(each).all() for each in trained.get_weights()), "A weight is not finite."
 print(
     f"Loaded {os.path.basename(trained_file)}: {trained.name}, with {trained.count_params():,} weights."
 )
@@ -185,22 +209,39 @@ with keras.device("cpu"):
         takes_one_image = False
         print("One image fails: its 10 logits cannot be reshaped to 32 rows.")
 
+assert not takes_one_image, "This model was meant to fail on a single image, and it did not."
+
 # %% [markdown]
 """
 Weights know nothing about batches. So the cure is to build the model again with an open batch size, and with -1 wherever
 that number was in a shape. Then load the same weights.
+
+We will ask several times whether two models give the same answers, so that gets a function. It measures their largest gap
+against the largest logit. A model that computes in bfloat16 keeps fewer digits, so it is allowed more.
 """
 
 # %%
+gaps = {}
+rounding = 0.05 if "bfloat16" in trained.to_json() else 1e-4
+
+
+def check_agrees(name, logits, expected, tolerance=1e-4):
+    gap = np.abs(np.asarray(logits) - expected).max()
+    allowed = tolerance * max(np.abs(expected).max(), 1)
+    assert gap < allowed, f"{name}: a logit is off by {gap:.2g}, and we allow {allowed:.2g}."
+    print(f"{name}: the answers agree to {tolerance}.")
+    return gap
+
+
 with keras.device("cpu"):
     for_batches_of_32.save_weights(folder / "old_style.weights.h5")  # Keras insists on this ending.
     for_any_batch = old_style_model(None)
     for_any_batch.load_weights(folder / "old_style.weights.h5")
 
-    gaps, all_32 = {}, np.asarray(for_batches_of_32(scaled[:32]))
+    all_32 = np.asarray(for_batches_of_32(scaled[:32]))
     for rows in (7, 1):
-        gaps[rows] = np.abs(for_any_batch(scaled[:rows]) - all_32[:rows]).max()
-        print(f"A batch of {rows} agrees with the batch of 32 to 1e-4:", gaps[rows] < 1e-4)
+        logits = for_any_batch(scaled[:rows])
+        gaps[rows] = check_agrees(f"A batch of {rows}", logits, all_32[:rows], rounding)
 
 # %% [markdown]
 """
@@ -246,7 +287,8 @@ def for_server(trained):
 
 # %% [markdown]
 """
-This is the model that we will ship, so this is the one to score on the test set. It takes the raw images.
+This is the model that we will ship, so this is the one to score on the test set. Given raw images, it must answer as
+the trained model did on scaled ones. And if you set `min_accuracy`, a model whose validation accuracy is below it goes no further.
 """
 
 # %% tags=["nbval-ignore-output"]
@@ -259,8 +301,13 @@ with keras.device("cpu"):
         return np.concatenate([shipped(images[at : at + 256]) for at in range(0, len(images), 256)])
 
     validation_logits, test_logits = logits_of(pixels), logits_of(x_test)
+    check_agrees("Raw pixels", validation_logits, np.asarray(trained(scaled)), rounding)
 
-test = nbhelpers.score(test_logits, y_test)  # The loss and the accuracy, worked out in NumPy.
+validation = nbhelpers.score(validation_logits, labels)  # Loss and accuracy, worked out in NumPy.
+assert validation.accuracy >= float(min_accuracy or 0), (
+    f"The validation accuracy is {validation.accuracy:.4f}, which is below min_accuracy={min_accuracy}."
+)
+test = nbhelpers.score(test_logits, y_test)
 print("Test", test)
 nbhelpers.plots.confusion_matrix(y_test, test_logits.argmax(axis=1), list("0123456789"))
 
@@ -279,7 +326,8 @@ We export with a script of its own, which uses TensorFlow on the CPU whatever tr
 exporting straight from JAX. Such an export is compiled for the chip that it was made beside, and an older TensorFlow cannot
 read it.
 
-`%%writefile` saves a cell as a file, and does not run it. Layers of your own must be imported in this script too.
+`%%writefile` saves a cell as a file, and does not run it. Layers of your own must be imported in this script too. LiteRT
+cannot convert every model. If it fails, the script says so, and we go on with the SavedModel alone.
 """
 
 # %% tags=["recipe", "export", "nbval-ignore-output"]
@@ -364,8 +412,7 @@ np.save(folder / "images.npy", pixels)
 latency = json.loads(run("serve.py"))
 
 for name in latency:
-    gaps[name] = np.abs(np.load(folder / f"from_{name}.npy") - validation_logits).max()
-    print(f"{name} agrees with Keras to 1e-4:", gaps[name] < 1e-4)
+    gaps[name] = check_agrees(name, np.load(folder / f"from_{name}.npy"), validation_logits)
 
 # %% [markdown]
 """
@@ -394,14 +441,14 @@ Keras model that does all of that, so that no client can get it wrong. `layers.S
 """
 
 
-# %% tags=["exercise"]
+# %% tags=["exercise", "nbval-ignore-output"]
 def with_probabilities(net):
     return net
 
 
 nbhelpers.exercises.check(with_probabilities)
 
-# %% [markdown]
+# %% [markdown] tags=["solution"]
 """
 <details><summary>Solution</summary>
 
@@ -422,8 +469,8 @@ nbhelpers.exercises.check(with_probabilities)
 """
 ## Take it with you
 
-`for_server`, `export.py` and `serve.py` need nothing from the course. The two scripts are in this lesson's folder, under
-`output_dir`, beside what they made. For a model of your own:
+`for_server`, `export.py` and `serve.py` need nothing from the course. Once you have run this notebook's last cell, the two scripts are in
+`outputs/06_cpu_inference`, beside what they made. For a model of your own:
 
 1. In `for_server`, replace the `Rescaling` and the `uint8` with what your own input pipeline did. If your model already scales
    its pixels, leave the `Rescaling` out, or they will be scaled twice.
@@ -445,16 +492,14 @@ Next: [7. Feed the device](07_input_pipeline.ipynb).
 The JAX shortcut goes on with [11. Survive a lost runtime](11_checkpoints.ipynb).
 """
 
-# %% tags=["bookkeeping"]
-# Bookkeeping: this run's figures go to results.json.
+# %% tags=["bookkeeping", "nbval-ignore-output"]
+# Bookkeeping: put this run's files in place, and its figures in results.json.
 assert test, "The model that was trained last has not been scored. Run the cells after training."
 figures = {"model": trained.name, "examples_per_second": None} | used
 if used["steps"]:
     figures |= {"optimizer": "Adam", "train_examples": len(y_train), "history": history}
     figures["examples_per_second"] = timer.examples_per_second
-figures["validation_loss"], figures["validation_accuracy"], _ = nbhelpers.score(
-    validation_logits, labels
-)
+figures["validation_loss"], figures["validation_accuracy"], _ = validation
 results = nbhelpers.save_results(
     settings,
     data=source,

@@ -27,7 +27,7 @@ batch_size = None  # The global batch, shared among the replicas
 learning_rate = None  # The optimizer's step size
 steps_per_execution = None  # Steps in one call to the device
 
-# %% tags=["setup"]
+# %% tags=["setup", "nbval-ignore-output"]
 import nbhelpers
 
 settings = nbhelpers.start("07_input_pipeline", globals())  # Before Keras is imported.
@@ -70,7 +70,7 @@ def to_record(image, label):
 
 
 shard_count = 8
-files = [str(settings.folder / f"train-{n}-of-{shard_count}.tfrecord") for n in range(shard_count)]
+files = [str(settings.draft / f"train-{n}-of-{shard_count}.tfrecord") for n in range(shard_count)]
 for shard, file in enumerate(files):
     with tf.io.TFRecordWriter(file) as writer:
         for row in range(shard, mnist.train_examples, shard_count):
@@ -92,7 +92,8 @@ def scale(images, labels):
 
 
 first_image, first_label = next(iter(tf.data.TFRecordDataset(files).map(decode)))
-print("The first image came back unchanged:", np.array_equal(first_image, mnist.x_train[0]))
+assert np.array_equal(first_image, mnist.x_train[0]), "The first image changed in its file."
+print("The first image came back unchanged.")
 
 # %% [markdown]
 """
@@ -163,7 +164,10 @@ for name, dataset in pipelines.items():
     first_batches.append(images)
 
 same_batches = all(np.array_equal(images, first_batches[0]) for images in first_batches)
-print("All three deliver the same batch:", same_batches)
+assert same_batches, (
+    "The three pipelines deliver different batches, so their speeds do not compare."
+)
+print("All three deliver the same batch.")
 nbhelpers.plots.bars(speeds, "What the pipeline alone can deliver", "examples a second")
 
 # %% [markdown]
@@ -309,17 +313,19 @@ with Grain, a loader from Google.
 
 # %%
 rows = np.column_stack([mnist.y_train[:5], mnist.x_train[:5].reshape(5, -1)]).astype("uint8")
-np.savetxt(settings.folder / "digits.csv", rows, fmt="%d", delimiter=",")
-rows.tofile(settings.folder / "digits.bin")
+np.savetxt(settings.draft / "digits.csv", rows, fmt="%d", delimiter=",")
+rows.tofile(settings.draft / "digits.bin")
 
-from_text = tf.data.TextLineDataset(str(settings.folder / "digits.csv")).map(
+from_text = tf.data.TextLineDataset(str(settings.draft / "digits.csv")).map(
     lambda line: tf.strings.to_number(tf.strings.split(line, ","), tf.int32)
 )
-from_binary = tf.data.FixedLengthRecordDataset(str(settings.folder / "digits.bin"), 785).map(
+from_binary = tf.data.FixedLengthRecordDataset(str(settings.draft / "digits.bin"), 785).map(
     lambda record: tf.io.decode_raw(record, tf.uint8)
 )
 for name, dataset in (("text", from_text), ("binary", from_binary)):
-    print(f"Labels from {name}:", [int(row[0]) for row in dataset])
+    digits = [int(row[0]) for row in dataset]
+    assert digits == rows[:, 0].tolist(), f"The {name} file gave {digits}, and not {rows[:, 0]}."
+    print(f"Labels from {name}:", digits)
 
 # %% [markdown]
 """
@@ -336,14 +342,14 @@ with a static shape. Each pass must use every example, in a new order.
 """
 
 
-# %% tags=["exercise"]
+# %% tags=["exercise", "nbval-ignore-output"]
 def pipeline(examples, size):
     return None  # Your answer goes here.
 
 
 nbhelpers.exercises.check(pipeline)
 
-# %% [markdown]
+# %% [markdown] tags=["solution"]
 """
 <details><summary>Solution</summary>
 
@@ -370,8 +376,8 @@ nbhelpers.exercises.check(pipeline)
 Next: [8. Compare devices fairly](08_fashion_cnn.ipynb).
 """
 
-# %% tags=["bookkeeping"]
-# Bookkeeping: this run's figures go to results.json.
+# %% tags=["bookkeeping", "nbval-ignore-output"]
+# Bookkeeping: put this run's files in place, and its figures in results.json.
 results = nbhelpers.save_results(
     settings,
     plan,

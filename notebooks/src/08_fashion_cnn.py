@@ -25,15 +25,16 @@ batch_size = None  # The global batch, shared among the replicas
 learning_rate = None  # The optimizer's step size
 steps_per_execution = None  # Steps in one call to the device
 target_accuracy = None  # Stop early at this validation accuracy, such as 0.92
+min_accuracy = None  # The run fails below this validation accuracy, such as 0.85
 compare_with = None  # A folder of results files from other runs of this lesson
 
-# %% tags=["setup"]
+# %% tags=["setup", "nbval-ignore-output"]
 import nbhelpers
 
 settings = nbhelpers.start("08_fashion_cnn", globals())  # Before Keras is imported.
 
 # %%
-import shutil
+import json
 from functools import partial
 
 import keras
@@ -122,6 +123,10 @@ run = nbhelpers.train(
     report_every=plan.steps_per_epoch,
     on_report=validate,
 )
+reached = validations[run.step].accuracy
+assert reached >= float(min_accuracy or 0), (
+    f"The validation accuracy is {reached:.4f}, which is below min_accuracy={min_accuracy}."
+)
 test = score(net, fashion.x_test, fashion.y_test)
 print("Test", test)
 
@@ -154,13 +159,20 @@ be well below it.
 # %% tags=["hide-input"]
 # File this run with the earlier ones, under a name that says what it was.
 speed = run.examples_per_second
-results = nbhelpers.save_results(settings, plan, fashion, test, examples_per_second=speed)
+this_run = vars(plan) | {
+    "format_version": 1,
+    "backend": settings.backend,
+    "device": settings.device,
+}
+this_run |= {"chip": settings.chip, "preset": settings.preset, "data": fashion.label}
+this_run |= {"train_examples": fashion.train_examples, "test_accuracy": test.accuracy}
+this_run |= {"examples_per_second": speed, "epochs": len(validations)}
 runs = settings.folder / "runs"
 runs.mkdir(exist_ok=True)
 keys = ("backend", "device", "chip", "replicas", "model", "batch_size", "preset")
 keys += ("epochs", "steps_per_epoch", "learning_rate", "steps_per_execution")
-file_name = "-".join(str(results[key]) for key in keys if results[key]).replace("/", "-")
-kept = shutil.copy(settings.folder / "results.json", runs / f"{file_name}.json")
+file_name = "-".join(str(this_run[key]) for key in keys if this_run[key]).replace("/", "-")
+written = (runs / f"{file_name}.json").write_text(json.dumps(this_run))
 
 # %%
 report = nbhelpers.preflight(
@@ -172,7 +184,7 @@ estimate = report.estimated_step_seconds and plan.batch_size / report.estimated_
 
 # %% tags=["nbval-ignore-output"]
 speeds, flagged = {}, []
-for number, other in enumerate(nbhelpers.compare_results(results, [runs, compare_with]), 1):
+for number, other in enumerate(nbhelpers.compare_results(this_run, [runs, compare_with]), 1):
     library = other.get("backend", "tensorflow")
     label = f"{number}. {other['name']}, {library}, accuracy {other['test_accuracy']:.3f}"
     if other["differs_in"]:
@@ -223,6 +235,9 @@ nbhelpers.train(mixed, batches, mixed_steps, steps_per_execution=plan.steps_per_
 
 layer = mixed.layers[1]
 print(f"{mixed_steps} steps in {layer.compute_dtype}, with weights in {layer.variable_dtype}")
+assert (layer.compute_dtype, layer.variable_dtype) == ("bfloat16", "float32"), (
+    "Set the policy to mixed_bfloat16 before you build the model."
+)
 
 # %% [markdown]
 """
@@ -272,6 +287,10 @@ print("bfloat16:      ", nbhelpers.score(mixed_logits, labels))
 print("float32 on CPU:", nbhelpers.score(cpu_logits, labels))
 print(f"Probabilities moved by {np.median(shift):.4f} typically, and {shift.max():.4f} at most.")
 print(f"{changed} of {len(labels):,} predictions changed class.")
+if reached > 0.75:
+    assert changed < 0.02 * len(labels), f"{changed} changed, and rounding explains fewer than 2%."
+else:
+    print("A model that has hardly learned is full of near-ties, so we make no claim about it.")
 
 # %% [markdown]
 """
@@ -293,7 +312,7 @@ own as `dtype`.
 """
 
 
-# %% tags=["exercise"]
+# %% tags=["exercise", "nbval-ignore-output"]
 def in_bfloat16(classes):
     hidden = keras.layers.Dense(128, "relu")
     return keras.Sequential([keras.Input((64,)), hidden, keras.layers.Dense(classes)])
@@ -301,7 +320,7 @@ def in_bfloat16(classes):
 
 nbhelpers.exercises.check(in_bfloat16)
 
-# %% [markdown]
+# %% [markdown] tags=["solution"]
 """
 <details><summary>Solution</summary>
 
@@ -327,8 +346,8 @@ nbhelpers.exercises.check(in_bfloat16)
 Next: [9. Sequences and large batches](09_imdb_lstm.ipynb).
 """
 
-# %% tags=["bookkeeping"]
-# Bookkeeping: this run's figures go to results.json.
+# %% tags=["bookkeeping", "nbval-ignore-output"]
+# Bookkeeping: put this run's files in place, and its figures in results.json.
 on_training = score(net, fashion.x_train, fashion.y_train)
 results = nbhelpers.save_results(
     settings,
@@ -353,4 +372,4 @@ results = nbhelpers.save_results(
     bfloat16_largest_shift=shift.max(),
     bfloat16_changed_fraction=changed / len(labels),
 )
-kept = shutil.copy(settings.folder / "results.json", runs / f"{file_name}.json")
+written = (runs / f"{file_name}.json").write_text(json.dumps(results))

@@ -24,8 +24,9 @@ steps_per_epoch = None  # Optimizer updates in an epoch
 batch_size = None  # The smaller global batch; the larger is eight times this
 learning_rate = None  # The optimizer's step size
 steps_per_execution = None  # Steps in one call to the device
+min_accuracy = None  # The run fails below this validation accuracy, such as 0.75
 
-# %% tags=["setup"]
+# %% tags=["setup", "nbval-ignore-output"]
 import nbhelpers
 
 settings = nbhelpers.start("09_imdb_lstm", globals())  # Before Keras is imported.
@@ -181,6 +182,7 @@ def train_lstm(size, steps, rate):
 
 
 # %% tags=["nbval-ignore-output"]
+main = f"batch {small}"  # The one that we will save.
 nets, runs, scores, curves = {}, {}, {}, {}
 for name, (size, steps, rate) in experiments.items():
     nets[name], runs[name] = train_lstm(size, steps, rate)
@@ -195,6 +197,23 @@ accuracies = {name: result.accuracy for name, result in scores.items()}
 accuracies["always the commoner label"] = max(y_val.mean(), 1 - y_val.mean())
 nbhelpers.plots.bars(accuracies, "Validation accuracy", "fraction correct", digits=3)
 
+# %% tags=["needs-training"]
+reached = accuracies[main]
+assert reached >= float(min_accuracy or 0), (
+    f"The validation accuracy is {reached:.4f}, which is below min_accuracy={min_accuracy}."
+)
+
+if settings.preset == "quick" and not any(
+    [seed, model, epochs, steps_per_epoch, batch_size, learning_rate]
+):
+    _, at_the_old_rate, at_the_root, _ = (score.loss for score in scores.values())
+    assert at_the_root < at_the_old_rate, (
+        f"The scaled rate should lower the large batch's loss of {at_the_old_rate:.3f}, and gave {at_the_root:.3f}."
+    )
+    print("The square root, with its warm-up, lowered the large batch's validation loss.")
+else:
+    print("Which way wins depends on the settings, so we check that only with this page's own.")
+
 # %% [markdown]
 """
 The large batch at the old rate learns more slowly per example, because it has had so few updates.
@@ -206,12 +225,11 @@ changed the result.
 ## Your own sentences, on the CPU
 
 The weights mean nothing without the vocabulary that numbered the words, so the two are saved
-together. We save the first model, as a copy that has no optimizer.
+together. We save the first model, as a copy that has no optimizer. The notebook's last cell puts both files in place.
 """
 
 # %%
-main = f"batch {small}"
-saved = settings.folder / "sentiment"
+saved = settings.draft / "sentiment"
 saved.mkdir(exist_ok=True)
 blueprint = imdb_lstm()
 blueprint.set_weights(nets[main].get_weights())
@@ -251,14 +269,14 @@ this lesson does it. `tf.pad` and `tf.ensure_shape` will help.
 """
 
 
-# %% tags=["exercise"]
+# %% tags=["exercise", "nbval-ignore-output"]
 def fixed_batches(reviews, length, size):
     return reviews.padded_batch(size)
 
 
 nbhelpers.exercises.check(fixed_batches)
 
-# %% [markdown]
+# %% [markdown] tags=["solution"]
 """
 <details><summary>Solution</summary>
 
@@ -288,11 +306,15 @@ nbhelpers.exercises.check(fixed_batches)
 Next: [10. Preflight a model](10_preflight.ipynb).
 """
 
-# %% tags=["bookkeeping"]
-# Bookkeeping: this run's figures go to results.json.
+# %% tags=["bookkeeping", "nbval-ignore-output"]
+# Bookkeeping: put this run's files in place, and its figures in results.json.
 test = nbhelpers.score(nbhelpers.predict(nets[main], encode(imdb.x_test, vocabulary)), imdb.y_test)
 with keras.device("cpu"):
     reloaded_logits = nbhelpers.predict(reader, encode(imdb.x_test, saved_vocabulary), 100)
+reloaded_accuracy = nbhelpers.score(reloaded_logits, imdb.y_test).accuracy
+assert abs(reloaded_accuracy - test.accuracy) < 0.02, (
+    f"The saved model scores {reloaded_accuracy:.3f}, and the trained one {test.accuracy:.3f}."
+)
 
 results = nbhelpers.save_results(
     settings,
@@ -305,5 +327,5 @@ results = nbhelpers.save_results(
     examples_per_second=max(run.examples_per_second or 0 for run in runs.values()) or None,
     history=runs[main],
     accuracies=accuracies,
-    reloaded_accuracy=nbhelpers.score(reloaded_logits, imdb.y_test).accuracy,
+    reloaded_accuracy=reloaded_accuracy,
 )

@@ -27,7 +27,7 @@ seed = 0  # The same seed repeats a CPU run
 output_dir = "outputs"  # Results go in a subfolder named after the lesson
 preflight_method = "auto"  # For the last check: estimate, compile or auto (compile if possible)
 
-# %% tags=["setup"]
+# %% tags=["setup", "nbval-ignore-output"]
 import nbhelpers
 
 settings = nbhelpers.start("10_preflight", globals())  # Before Keras is imported.
@@ -121,6 +121,7 @@ mended
 
 # %%
 print(f"The first try {failed.verdict}, and the mended model {mended.verdict}.")
+assert not failed.ok and mended.ok, "Only the first try should fail. Read the two reports above."
 
 # %% [markdown]
 """
@@ -158,6 +159,9 @@ for name, report in {"before": mended, "after": tidy}.items():
     for tensor in sorted(report.largest_tensors, key=lambda tensor: tensor.shape):
         padding[f"{name}: {list(tensor.shape)}"] = 100 * (1 - tensor.bytes / tensor.padded_bytes)
 nbhelpers.plots.bars(padding, "Padding in the three largest tensors", "% of the stored bytes")
+
+padded = [tensor.shape for tensor in tidy.largest_tensors if tensor.padded_bytes > tensor.bytes]
+assert not padded, f"The trimmed sizes should leave no padding, but {padded} have some."
 
 # %% [markdown]
 """
@@ -199,6 +203,7 @@ the update that we wanted from one of 8,192.
 accumulated = preflight(hungry(accumulate=8), "v5e-8", batch_size=1024)
 for name, report in {"One batch of 8,192": too_big, "Eight of 1,024": accumulated}.items():
     print(f"{name}: about {report.hbm_bytes / 2**30:.0f} GiB, {report.verdict}")
+assert accumulated.ok and not too_big.ok, "Only the batch of 8,192 should be too large."
 
 # %% [markdown]
 """
@@ -245,6 +250,8 @@ reports = {
 for name, by_size in reports.items():
     bound = [size for size, report in by_size.items() if report.bound == "compute"]
     print(f"The {name} model is compute-bound at these batches: {bound or 'none'}")
+    expected = [size for size in sizes if size > 1600 and name == "dense"]
+    assert bound == expected, f"By our sum, the {name} model's should be {expected}, not {bound}."
 
 # %% [markdown]
 """
@@ -332,6 +339,7 @@ for name, report in estimates.items():
     theirs, ours = recorded[name]["hbm_bytes"] / 2**30, report.hbm_bytes / 2**30
     low, high = (size / 2**30 for size in report.hbm_range_bytes)
     print(f"{name:<10}{theirs:9.3g}{ours:10.3g}  {low:.3g} to {high:.3g}")
+    assert low <= theirs <= high, f"For {name}, the compiler's {theirs:.3g} GiB is out of range."
 
 # %% [markdown]
 """
@@ -360,7 +368,7 @@ examples, which will be a multiple of 1,024. Return the compiled model, and the 
 """
 
 
-# %% tags=["exercise"]
+# %% tags=["exercise", "nbval-ignore-output"]
 def made_to_fit(examples):
     wide = [layers.Dense(2048, "tanh") for _ in range(4)]
     net = keras.Sequential([keras.Input((2048, 64)), *wide, layers.GlobalAveragePooling1D()])
@@ -370,7 +378,7 @@ def made_to_fit(examples):
 
 nbhelpers.exercises.check(made_to_fit)
 
-# %% [markdown]
+# %% [markdown] tags=["solution"]
 """
 <details><summary>Solution</summary>
 
@@ -402,8 +410,8 @@ nbhelpers.exercises.check(made_to_fit)
 Next: [11. Survive a lost runtime](11_checkpoints.ipynb).
 """
 
-# %% tags=["bookkeeping"]
-# Bookkeeping: this run's figures go to results.json.
+# %% tags=["bookkeeping", "nbval-ignore-output"]
+# Bookkeeping: put this run's files in place, and its figures in results.json.
 results = nbhelpers.save_results(
     settings,
     failed=failed.to_dict(),

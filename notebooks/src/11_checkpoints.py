@@ -27,7 +27,7 @@ learning_rate = None  # The optimizer's step size
 steps_per_execution = None  # Steps in one call to the device
 checkpoint_dir = None  # A folder, on Drive or gs://, to save in and resume from; None starts anew
 
-# %% tags=["setup"]
+# %% tags=["setup", "nbval-ignore-output"]
 import nbhelpers
 
 settings = nbhelpers.start("11_checkpoints", globals())  # Before Keras is imported.
@@ -91,6 +91,7 @@ with contextlib.suppress(InterruptedError):
     fit_with_backup(keras.callbacks.LambdaCallback(on_epoch_begin=lose_the_runtime))
 epochs_after_restart = [epoch + 1 for epoch in fit_with_backup().epoch]
 print("Of 4 epochs, the second fit ran only:", epochs_after_restart)
+assert epochs_after_restart == [3, 4], f"It should have run 3 and 4, not {epochs_after_restart}."
 
 # %% [markdown]
 """
@@ -131,14 +132,15 @@ saved, restored = new_model(strategy), new_model(strategy)
 for variable in saved.weights + saved.optimizer.variables:
     variable.assign(variable.numpy() + 120)  # A change to everything, as training would make.
 
-saved.save_weights(settings.folder / "by_hand.weights.h5")
-restored.load_weights(settings.folder / "by_hand.weights.h5")
+saved.save_weights(settings.draft / "by_hand.weights.h5")
+restored.load_weights(settings.draft / "by_hand.weights.h5")
 
 gap = nbhelpers.largest_difference(
     saved.weights + saved.optimizer.variables, restored.weights + restored.optimizer.variables
 )
 step = int(restored.optimizer.iterations.numpy())
 print(f"Restored step {step}; the weights and the optimizer's state differ by {gap}.")
+assert gap == 0, f"A value came back changed by {gap}. Build the optimizer before you load."
 
 # %% [markdown]
 """
@@ -169,8 +171,11 @@ def replayable_batches(images, labels, size, seed, start_step=0):
 
 # %%
 batches_from = partial(replayable_batches, mnist.x_train, mnist.y_train, plan.batch_size, seed)
-print("Batch 100, by skipping to it: ", next(iter(batches_from(0).skip(100)))[1][:12].numpy())
-print("Batch 100, by starting there: ", next(iter(batches_from(100)))[1][:12].numpy())
+_, by_skipping = next(iter(batches_from(0).skip(100)))
+_, by_starting = next(iter(batches_from(100)))
+print("Batch 100, by skipping to it: ", by_skipping[:12].numpy())
+print("Batch 100, by starting there: ", by_starting[:12].numpy())
+assert tf.reduce_all(by_skipping == by_starting), "A resumed run would get another batch."
 
 # %% [markdown]
 """
@@ -226,6 +231,7 @@ replica_gap = nbhelpers.largest_difference(net.get_weights(), alone.get_weights(
 nbhelpers.train(alone, batches_from, resumed_at + 1, start_step=resumed_at)
 
 print(f"Saved on {plan.replicas} replica(s), restored on 1; the weights differ by {replica_gap}.")
+assert replica_gap == 0, f"On one replica, a weight came back changed by {replica_gap}."
 print("It went on to step", int(alone.optimizer.iterations.numpy()))
 
 # %% [markdown]
@@ -290,7 +296,8 @@ nbhelpers.plots.lines(curves, title, "step", "loss", marks={"last save before th
 
 # %%
 kill_gap = nbhelpers.largest_difference(survivor.get_weights(), undisturbed.get_weights())
-print("Every final weight agrees to 1e-5:", kill_gap < 1e-5)
+assert kill_gap < 1e-5, f"The resumed run ended {kill_gap:.1e} away from the uninterrupted one."
+print("Every final weight agrees to 1e-5.")
 
 # %% [markdown]
 """
@@ -301,19 +308,22 @@ the newest one short, in a copy. Then we offer the folder to the wrong model.
 """
 
 # %%
-damaged = settings.folder / "damaged"
+damaged = settings.new_folder("damaged")
 shutil.copytree(scratch / "saved", damaged, dirs_exist_ok=True)
 newest = max(damaged.glob("step-*/state.data-*"))
 newest.write_bytes(newest.read_bytes()[:1000])
 
 fell_back_to = nbhelpers.Checkpoints(damaged, survivor).restore()
 print("Restored step", fell_back_to)
+assert fell_back_to == 280, f"The last sound checkpoint is step 280's, and not {fell_back_to}'s."
 
 # %% tags=["nbval-ignore-output"]
 try:
     nbhelpers.Checkpoints(damaged, new_model(one_cpu, "mlp")).restore()
 except nbhelpers.CheckpointError as error:
     print(error)
+else:
+    raise AssertionError("Another model's checkpoint was restored, and should have been refused.")
 
 # %% [markdown]
 """
@@ -326,7 +336,7 @@ that was interrupted. There are two mistakes.
 """
 
 
-# %% tags=["exercise"]
+# %% tags=["exercise", "nbval-ignore-output"]
 def resume(net, file, batches_from):
     net.load_weights(file)
     return batches_from(0)
@@ -334,7 +344,7 @@ def resume(net, file, batches_from):
 
 nbhelpers.exercises.check(resume)
 
-# %% [markdown]
+# %% [markdown] tags=["solution"]
 """
 <details><summary>Solution</summary>
 
@@ -520,8 +530,8 @@ print(f"Test accuracy: {np.mean(logits.argmax(axis=1) == y_test):.3f}")
 Next: [12. More than one host](12_multi_worker.ipynb).
 """
 
-# %% tags=["bookkeeping"]
-# Bookkeeping: this run's figures go to results.json.
+# %% tags=["bookkeeping", "nbval-ignore-output"]
+# Bookkeeping: put this run's files in place, and its figures in results.json.
 results = nbhelpers.save_results(
     settings,
     plan,

@@ -31,7 +31,7 @@ batch_size = None  # The global batch, shared among the replicas
 learning_rate = None  # The optimizer's step size
 steps_per_execution = None  # Steps in one call to the device
 
-# %% tags=["setup"]
+# %% tags=["setup", "nbval-ignore-output"]
 import nbhelpers
 
 settings = nbhelpers.start("12_multi_worker", globals())  # Before Keras is imported.
@@ -47,7 +47,7 @@ mnist = nbhelpers.load_data("mnist", settings.preset)
 plan = nbhelpers.plan_training(settings, mnist, workers, for_fit=False)
 print(mnist, plan, sep="\n")
 
-script = settings.folder / "worker.py"
+script = settings.draft / "worker.py"
 
 # %% [markdown]
 """
@@ -192,7 +192,8 @@ try:
 except nbhelpers.ProcessError as error:
     print(error)
 still_running = sum(child.poll() is None for child in job.children)
-print("Processes still running:", still_running)
+assert not still_running, f"The supervisor left {still_running} process(es) running."
+print("No process is still running.")
 
 # %% [markdown]
 """
@@ -204,6 +205,7 @@ why the folder must be one that they can all read.
 start(together, workers).wait()
 resumed_at, steps, speed = json.loads((together / "run.json").read_text())
 print(f"Resumed at step {resumed_at}, and finished at step {steps}.")
+assert steps == plan.steps, f"The job took {steps} steps in all, and not {plan.steps}."
 
 # %% [markdown]
 """
@@ -223,13 +225,16 @@ title = "Who read the images of the first ten steps"
 nbhelpers.plots.bars(readers | {"both workers": read_by_both}, title, "images")
 
 same_global_batch = np.array_equal(np.hstack(read), np.load(alone / "read-by-0.npy"))
-print("Together, those are the lone process's batches:", same_global_batch)
+assert not read_by_both, f"Both workers read {read_by_both} images. Give each its own shard."
+assert same_global_batch, "Put together, the workers' batches are not the lone process's."
+print("Together, those are the lone process's batches.")
 
 # %% [markdown]
 """
 ## Did it learn the same thing?
 
-As in lesson 4, we compare weights after a few steps, and accuracy after many.
+As in lesson 4, we compare weights after a few steps, and accuracy after many. Batch normalisation and dropout differ between
+replicas, and Adam can magnify a difference in the last digit, so the claim is made only for this page's own settings.
 """
 
 
@@ -242,7 +247,13 @@ def weights_in(file):
 gap = nbhelpers.largest_difference(
     weights_in(alone / "early.npz"), weights_in(together / "early.npz")
 )
-print(f"After {min(10, plan.steps)} steps, every weight agrees to 1e-5:", gap < 1e-5)
+if plan.model == "small_cnn" and not any(
+    [seed, batch_size, learning_rate, settings.preset == "full"]
+):
+    assert gap < 1e-5, f"A weight differs by {gap:.1e} between one process and two workers."
+    print(f"After {min(10, plan.steps)} steps, every weight agrees to 1e-5.")
+else:
+    print(f"The weights differ by at most {gap:.1e}. With these settings, we skip the check.")
 
 # %% tags=["nbval-ignore-output"]
 scores = {}
@@ -287,7 +298,7 @@ pass some examples are read twice and others never.
 """
 
 
-# %% tags=["exercise"]
+# %% tags=["exercise", "nbval-ignore-output"]
 def worker_batches(context, examples, global_batch):
     shuffled = examples.shuffle(1000, seed=context.input_pipeline_id)
     mine = shuffled.shard(context.num_input_pipelines, context.input_pipeline_id)
@@ -296,7 +307,7 @@ def worker_batches(context, examples, global_batch):
 
 nbhelpers.exercises.check(worker_batches)
 
-# %% [markdown]
+# %% [markdown] tags=["solution"]
 """
 <details><summary>Solution</summary>
 
@@ -324,8 +335,8 @@ nbhelpers.exercises.check(worker_batches)
 Next: [13. Keras on JAX](13_keras_on_jax.ipynb).
 """
 
-# %% tags=["bookkeeping"]
-# Bookkeeping: this run's figures go to results.json.
+# %% tags=["bookkeeping", "nbval-ignore-output"]
+# Bookkeeping: put this run's files in place, and its figures in results.json.
 results = nbhelpers.save_results(
     settings,
     plan,

@@ -75,7 +75,7 @@ batch_size = None  # The global batch, shared among the replicas
 learning_rate = None  # The optimizer's step size
 steps_per_execution = None  # Steps in one call to the device
 
-# %% tags=["setup"]
+# %% tags=["setup", "nbval-ignore-output"]
 import nbhelpers
 
 settings = nbhelpers.start("13_keras_on_jax", globals())  # Before Keras is imported.
@@ -214,9 +214,16 @@ history = net.fit(
     steps_per_epoch=plan.steps_per_epoch,  # The dataset never ends, so say where an epoch does.
     validation_data=nbhelpers.evaluation_batches(mnist.x_test, mnist.y_test, plan.batch_size),
     shuffle=False,  # The dataset shuffles itself.
-    callbacks=[timer],
+    callbacks=[timer, keras.callbacks.TerminateOnNaN()],
     verbose=2,
 ).history
+assert np.isfinite([history["loss"], history["val_loss"]]).all(), (
+    "The loss is not finite. Lower learning_rate."
+)
+
+# %% tags=["needs-training"]
+taken = int(net.optimizer.iterations.numpy())
+assert taken == plan.steps, f"The optimizer took {taken} steps, and should have taken {plan.steps}."
 
 # %% [markdown]
 """
@@ -279,7 +286,11 @@ logits = net.predict(awkward, verbose=0)[: len(y)]  # Cut the padding off again.
 exact = nbhelpers.score(logits, y)
 
 padding_gap = max(abs(padded["loss"] - exact.loss), abs(padded["accuracy"] - exact.accuracy))
-print("The padded loss and accuracy are exact to 1e-4:", padding_gap < 1e-4)
+allowed = 1e-4 if settings.device == "cpu" else 0.01  # An accelerator rounds its products.
+assert padding_gap < allowed * max(exact.loss, 1), (
+    f"The padded score is off by {padding_gap:.1e}. Are the real rows' weights rescaled?"
+)
+print(f"The padded loss and accuracy are exact to {allowed}.")
 
 # %% [markdown]
 """
@@ -330,7 +341,10 @@ A Keras variable's `value` is a JAX array, so we can ask our real model where it
 kernel = net.layers[-1].kernel.value
 copies = len(kernel.addressable_shards)
 print(f"The last layer's weights are {kernel.shape}, and {copies} device(s) hold a shard of them.")
-print("Each shard is a whole copy:", kernel.is_fully_replicated)
+assert copies == len(devices) and kernel.is_fully_replicated, (
+    f"Each of the {len(devices)} devices should hold a copy. Set the distribution before you build."
+)
+print("Each shard is a whole copy.")
 
 # %% [markdown]
 """
@@ -361,7 +375,11 @@ print(
 
 answers = mixed.predict(awkward, verbose=0)[: len(y)].argmax(axis=1)
 same_answers = np.mean(answers == logits.argmax(axis=1))
-print("It gives float32's answer for at least 99% of the images:", same_answers >= 0.99)
+if exact.accuracy > 0.9:
+    assert same_answers >= 0.99, f"It gives float32's answer for only {same_answers:.1%}."
+    print("It gives float32's answer for at least 99% of the images.")
+else:
+    print("A model that has hardly learned is full of near ties, so we skip the comparison.")
 
 # %% [markdown]
 """
@@ -372,8 +390,8 @@ Keras on TensorFlow, on the CPU, and predict the same images.
 """
 
 # %%
-net.save(settings.folder / "digits.keras")
-np.save(settings.folder / "images.npy", x.astype("float32") / 255)
+net.save(settings.draft / "digits.keras")
+np.save(settings.draft / "images.npy", x.astype("float32") / 255)
 script = """
 import keras, numpy as np
 
@@ -381,12 +399,14 @@ net = keras.saving.load_model("digits.keras", compile=False)
 np.save("logits.npy", net(np.load("images.npy")))
 print(keras.backend.backend(), end="")
 """
-child = nbhelpers.start_processes(script, settings.folder, backend="tensorflow")
+child = nbhelpers.start_processes(script, settings.draft, backend="tensorflow")
 child.wait()
 
-backend_gap = np.abs(np.load(settings.folder / "logits.npy") - logits).max()
-tolerance = 1e-4 if settings.device == "cpu" else 0.25  # Accelerators multiply less precisely.
-print(f"The logits under {child.output()} agree to {tolerance}:", backend_gap < tolerance)
+backend_gap = np.abs(np.load(settings.draft / "logits.npy") - logits).max()
+tolerance = 1e-4 if settings.device == "cpu" else 0.02  # Accelerators multiply less precisely.
+allowed = tolerance * max(np.abs(logits).max(), 1)
+assert backend_gap < allowed, f"A logit differs by {backend_gap:.2g}, and we allow {allowed:.2g}."
+print(f"The logits under {child.output()} agree to {tolerance} of the largest.")
 
 # %% [markdown]
 """
@@ -401,14 +421,14 @@ devices.
 """
 
 
-# %% tags=["exercise"]
+# %% tags=["exercise", "nbval-ignore-output"]
 def split_rows(array, devices):
     return None  # Your answer goes here.
 
 
 nbhelpers.exercises.check(split_rows)
 
-# %% [markdown]
+# %% [markdown] tags=["solution"]
 """
 <details><summary>Solution</summary>
 
@@ -496,8 +516,8 @@ Next: [14. Your own model and data](14_your_own_model.ipynb).
 The JAX shortcut goes on with [15. A custom loop on JAX](15_jax_custom_loop.ipynb).
 """
 
-# %% tags=["bookkeeping"]
-# Bookkeeping: this run's figures go to results.json.
+# %% tags=["bookkeeping", "nbval-ignore-output"]
+# Bookkeeping: put this run's files in place, and its figures in results.json.
 results = nbhelpers.save_results(
     settings,
     plan,

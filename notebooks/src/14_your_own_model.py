@@ -50,6 +50,7 @@ balance_classes = False  # Weigh each class's loss so that rare classes count as
 patience = None  # Stop after this many epochs without a better validation loss; None never does
 
 # Checks and outputs
+min_accuracy = None  # The run fails below this validation accuracy, such as 0.85
 preflight_tpu = "v5e-8"  # The TPU that preflight checks for; None switches it off
 preflight_method = "auto"  # estimate, compile or auto (the TPU compiler where it can be had)
 submission = "auto"  # What submission.csv holds: labels, probabilities or auto (as the sample does)
@@ -64,7 +65,7 @@ preset = "auto"  # quick (a sample), full (all the data) or auto (full on an acc
 seed = 0  # The same seed repeats a CPU run
 output_dir = "outputs"  # Results go in a subfolder named after the lesson
 
-# %% tags=["setup"]
+# %% tags=["setup", "nbval-ignore-output"]
 import nbhelpers
 
 settings = nbhelpers.start("14_your_own_model", globals())  # Before Keras is imported.
@@ -109,7 +110,8 @@ dataset = nbhelpers.load_images(
     labels=labels,
     id_column=id_column,
     label_column=label_column,
-    need_validation=patience is not None,  # Stopping early is a choice, and test data makes none.
+    # Stopping early and turning a model down are choices, and test data must make none.
+    need_validation=patience is not None or min_accuracy is not None,
 )
 train_set, class_names = dataset.splits["train"], dataset.class_names
 plan = nbhelpers.plan_training(settings, dataset, strategy.num_replicas_in_sync, own_model=True)
@@ -289,7 +291,7 @@ This cell holds the choices that `fit` offers. Add any Keras callback of your ow
 """
 
 # %% tags=["callbacks"]
-callbacks = []
+callbacks = [keras.callbacks.TerminateOnNaN()]
 if patience:
     callbacks.append(keras.callbacks.EarlyStopping(patience=patience, restore_best_weights=True))
 
@@ -370,15 +372,22 @@ for name, batches in held_out.items():
     print(f"{name}: {scores[name]}; always guessing one class gives {commonest:.4f}")
 scored = "test" if "test" in scores else "validation"
 
+assert np.isfinite(scores[scored].loss), "The loss is not finite. Lower learning_rate."
+if min_accuracy is not None:
+    reached = scores["validation"].accuracy
+    assert reached >= float(min_accuracy), (
+        f"The validation accuracy is {reached:.4f}, which is below min_accuracy={min_accuracy}."
+    )
+
 # %% [markdown]
 """
 We export a copy of the model that is outside the strategy, as in [lesson 6](06_cpu_inference.ipynb), so
-that it loads anywhere. The notebook's last cell writes the figures to
-`results.json`, where `nbhelpers compare` finds them.
+that it loads anywhere. So that a run that fails replaces nothing, every file goes first into a subfolder called `draft`.
+**The notebook's last cell puts them in place**, and writes the figures to `results.json`, where `nbhelpers compare` finds them.
 """
 
 # %%
-export = settings.folder / "export"
+export = settings.draft / "export"
 export.mkdir(exist_ok=True)
 keras.distribution.set_distribution(None)
 keras.config.set_dtype_policy("float32")  # Whatever it trained in, a CPU is quicker in this.
@@ -411,7 +420,7 @@ y, class_names = pd.factorize(table["label"], sort=True)
 vectorizer = layers.TextVectorization(max_tokens=10_000, output_sequence_length=200)
 vectorizer.adapt(texts)
 x = np.asarray(vectorizer(texts), "int32")
-(settings.folder / "vocabulary.json").write_text(json.dumps(vectorizer.get_vocabulary()))
+(settings.draft / "vocabulary.json").write_text(json.dumps(vectorizer.get_vocabulary()))
 
 
 def new_model():
@@ -491,10 +500,10 @@ def probabilities_for(split):
 
 last = "test" if "test" in dataset.splits else "validation"
 probabilities = {name: probabilities_for(dataset.splits[name]) for name in {last, scored}}
-dataset.write_predictions(settings.folder / "predictions.csv", last, probabilities[last])
+dataset.write_predictions(settings.draft / "predictions.csv", last, probabilities[last])
 print(f"predictions.csv has {len(probabilities[last]):,} rows, for the {last} images.")
 if dataset.submission:
-    dataset.submission.write(settings.folder / "submission.csv", probabilities["test"], submission)
+    dataset.submission.write(settings.draft / "submission.csv", probabilities["test"], submission)
     print("Wrote submission.csv.")
 
 guesses = probabilities[scored].argmax(axis=1)
@@ -585,14 +594,14 @@ check shows you its first complaint.
 """
 
 
-# %% tags=["exercise"]
+# %% tags=["exercise", "nbval-ignore-output"]
 def one_shape(photos, side, size):
     return photos.padded_batch(size)
 
 
 nbhelpers.exercises.check(one_shape)
 
-# %% [markdown]
+# %% [markdown] tags=["solution"]
 """
 <details><summary>Solution</summary>
 
@@ -627,8 +636,8 @@ When the notebook is right on your laptop, [send it to a free TPU](../docs/free-
 Next: [15. A custom loop on JAX](15_jax_custom_loop.ipynb).
 """
 
-# %% tags=["bookkeeping"]
-# Bookkeeping: this run's figures go to results.json.
+# %% tags=["bookkeeping", "nbval-ignore-output"]
+# Bookkeeping: put this run's files in place, and its figures in results.json.
 figures = {"step_seconds": timer.seconds_per_step}
 estimate = report
 if settings.device == "tpu":  # The chips that ran it need not be those of preflight_tpu.

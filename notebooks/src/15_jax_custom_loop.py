@@ -26,7 +26,7 @@ batch_size = None  # The global batch, shared among the replicas
 learning_rate = None  # The optimizer's step size
 steps_per_execution = None  # Steps in one call to the device
 
-# %% tags=["setup"]
+# %% tags=["setup", "nbval-ignore-output"]
 import nbhelpers
 
 settings = nbhelpers.start("15_jax_custom_loop", globals())  # Before Keras is imported.
@@ -169,8 +169,9 @@ nbhelpers.plots.shards({"images": batch[0], "last kernel": before_step}, "One st
 
 copies = np.array([shard.data for shard in after_step.addressable_shards])
 copy_gap = np.abs(copies - copies[0]).max()
-print("The step changed the kernel:", not np.array_equal(before_step, after_step))
-print(f"Its {len(copies)} new copies differ from each other by at most {copy_gap}.")
+assert not np.array_equal(before_step, after_step), "The step did not change the kernel."
+assert copy_gap == 0, f"The devices' copies of the kernel have drifted {copy_gap:.1e} apart."
+print(f"The step changed the kernel, and its {len(copies)} new copies are identical.")
 
 # %% [markdown]
 """
@@ -196,7 +197,10 @@ for count in (1, 8):
     arguments = place(state, cpus[:count]), place(five_batches[0], cpus[:count], "batch")
     program = sgd_step.lower(*arguments).compile().as_text()
     all_reduces[count] = "all-reduce" in program
-    print(f"On {count} device(s), the program has an all-reduce: {all_reduces[count]}")
+    print(
+        f"On {count} device(s), the program has {'an' if all_reduces[count] else 'no'} all-reduce."
+    )
+assert all_reduces == {1: False, 8: True}, "Only eight devices need one. Is the batch split?"
 
 # %% [markdown]
 """
@@ -219,13 +223,22 @@ def weights_after(batches, devices):
     return jax.device_get(state[0])  # Back to NumPy, on the host.
 
 
+def check_agrees(what, gap):
+    if plan.model != "wide_cnn":
+        assert gap < 1e-5, f"{what}: a weight is {gap:.1e} away from five steps on one device."
+        print(f"{what}: every weight agrees with five steps on one device, to 1e-5.")
+    else:  # Its batch normalisation sums over the devices too, which widens the gap.
+        print(f"{what}: the gap is {gap:.1e}. For wide_cnn, we skip the check.")
+
+
 on_one = weights_after(five_batches, cpus[:1])
 gap = nbhelpers.largest_difference(on_one, weights_after(five_batches, cpus))
-print("Eight devices agree with one to 1e-5:", gap < 1e-5)
+check_agrees("Eight devices", gap)
 
 first_shares = jax.tree.map(lambda array: array[:8], five_batches)
 share_gap = nbhelpers.largest_difference(on_one, weights_after(first_shares, cpus[:1]))
-print("One share alone agrees to 1e-5:      ", share_gap < 1e-5)
+assert share_gap > 1e-3, f"One share alone is only {share_gap:.1e} away, so the test is too weak."
+print("One share alone: a weight is over 100 times that far away.")
 
 # %% [markdown]
 """
@@ -265,7 +278,7 @@ scanned, losses = sgd_steps(place(state_of(sgd_net, sgd), cpus), stack)
 
 scan_gap = nbhelpers.largest_difference(on_one, jax.device_get(scanned[0]))
 print("Images", stack[0].shape, "gave losses", losses.shape)
-print("One call of five steps agrees with five calls to 1e-5:", scan_gap < 1e-5)
+check_agrees("One call of five steps", scan_gap)
 
 # %% [markdown]
 """
@@ -331,6 +344,7 @@ compiles = {}
 for lengths in ((10, 10, 10, 10), (10, 10, 7, 3)):
     compiles[str(lengths)] = compiles_for(lengths)
     print(f"Calls of {lengths} steps: {compiles[str(lengths)]} compile(s)")
+    assert compiles[str(lengths)] == len(set(lengths)), "Each length should be compiled once."
 
 # %% [markdown]
 """
@@ -363,10 +377,12 @@ for _ in range(calls):
     stack = stacked([next(iterator) for _ in range(length)])
     state, losses = many_steps(state, place(stack, devices, None, "batch"))
     curve += losses.tolist()  # Reading the losses waits for the device.
+    assert np.isfinite(curve[-length:]).all(), "The loss is not finite. Lower learning_rate."
     finished.append(time.perf_counter())
 for _ in range(left_over):
     state, loss = one_step(state, place(next(iterator), devices, "batch"))
     curve.append(float(loss))
+    assert np.isfinite(curve[-1]), "The loss is not finite. Lower learning_rate."
 
 print(f"{calls} calls of {length} steps, and {left_over} single steps")
 nbhelpers.plots.lines({"loss": dict(enumerate(curve, 1))}, "Training loss", "step", "loss")
@@ -403,6 +419,10 @@ for variable, value in zip(variables, values, strict=True):
 test = score(net)
 print("After writing back: test", test)
 
+# %% tags=["needs-training"]
+taken = int(optimizer.iterations.numpy())
+assert taken == plan.steps, f"The optimizer has {taken} steps on record, and not {plan.steps}."
+
 # %% [markdown]
 """
 A compiled Keras model has such a step of its own, `model.train_step(state, batch)`, with its
@@ -417,14 +437,14 @@ batch in `stack`, as one compiled loop, and return the final state and all the l
 """
 
 
-# %% tags=["exercise"]
+# %% tags=["exercise", "nbval-ignore-output"]
 def fused(step, state, stack):
     return None  # Your answer goes here.
 
 
 nbhelpers.exercises.check(fused)
 
-# %% [markdown]
+# %% [markdown] tags=["solution"]
 """
 <details><summary>Solution</summary>
 
@@ -524,8 +544,8 @@ Next: [16. A model too large for one chip](16_sharded_transformer.ipynb).
 The JAX shortcut goes on with [6. Predict on a CPU](06_cpu_inference.ipynb), with `backend` set to `"jax"`.
 """
 
-# %% tags=["bookkeeping"]
-# Bookkeeping: this run's figures go to results.json.
+# %% tags=["bookkeeping", "nbval-ignore-output"]
+# Bookkeeping: put this run's files in place, and its figures in results.json.
 warm_examples = (calls - 1) * length * plan.batch_size  # After the first call, which compiled.
 speed = warm_examples / (finished[-1] - finished[0]) if calls > 1 else None
 results = nbhelpers.save_results(

@@ -32,7 +32,7 @@ steps_per_epoch = None  # Optimizer updates in an epoch; None is 40, or 200 for 
 batch_size = None  # The global batch, shared among the devices; None is 32
 learning_rate = None  # The optimizer's step size; None is 0.003
 
-# %% tags=["setup"]
+# %% tags=["setup", "nbval-ignore-output"]
 import nbhelpers
 
 settings = nbhelpers.start("16_sharded_transformer", globals())  # Before Keras is imported.
@@ -253,9 +253,11 @@ for name, distribution in ways.items():
 on_one = nets["one device"].get_weights()
 gaps = {name: nbhelpers.largest_difference(on_one, nets[name].get_weights()) for name in kernels}
 for name, gap in gaps.items():
-    print(f"{name:>15} agrees with one device to 1e-5:", gap < 1e-5)
+    assert gap < 1e-5, f"With the {name} layout, a weight is {gap:.1e} away from one device's."
+    print(f"{name:>15} agrees with one device to 1e-5.")
 moved = nbhelpers.largest_difference(on_one, at_the_start)
-print("The weights moved by over 100 times that:", moved > 1e-3)
+assert moved > 1e-3, f"No weight moved by more than {moved:.1e}, so agreeing proves little."
+print("The weights moved by over 100 times that.")
 
 # %% [markdown]
 """
@@ -289,11 +291,11 @@ keras.utils.set_random_seed(seed)
 training = spread(fully_sharded, (len(devices), 1), devices)
 with training.scope():
     small = gpt(**SMALL)
-    small.optimizer.learning_rate = learning_rate or 0.003
-    history = small.fit(
-        random_batches(), epochs=rounds, steps_per_epoch=steps, shuffle=False, verbose=0
-    )
+    small.optimizer.learning_rate = float(learning_rate or 0.003)
+    options = {"callbacks": [keras.callbacks.TerminateOnNaN()], "shuffle": False, "verbose": 0}
+    history = small.fit(random_batches(), epochs=rounds, steps_per_epoch=steps, **options)
     test_loss = small.evaluate(x_test, y_test, batch_size=64, verbose=0)
+assert np.isfinite(test_loss), "The loss is not finite. Lower learning_rate."
 
 frequencies = np.bincount(y_train.ravel(), minlength=SMALL["words"]) / y_train.size
 frequency_loss = -np.log(frequencies[y_test]).mean()
@@ -301,6 +303,13 @@ print(
     f"{small.count_params():,} parameters, {rounds * steps} steps on {len(devices)} {settings.device} device(s)"
 )
 print(f"Held-out loss {test_loss:.2f}; word frequencies alone give {frequency_loss:.2f}")
+
+# %% tags=["needs-training"]
+if any([epochs, steps_per_epoch, batch_size, learning_rate]):
+    print("You have changed how it trains, so we make no claim about the loss.")
+else:
+    assert test_loss < frequency_loss, f"{test_loss:.2f} does not beat {frequency_loss:.2f}."
+    print("The model beats the word frequencies.")
 
 # %% [markdown]
 """
@@ -368,7 +377,8 @@ for variable, array in zip(variables_of(restored), arrays, strict=True):
     variable.assign(array)
 
 restored_gap = nbhelpers.largest_difference(*jax.device_get([state_of(small), state_of(restored)]))
-print("Weights and optimizer came back exactly:", restored_gap == 0)
+assert restored_gap == 0, f"A value came back changed by {restored_gap:.1e}."
+print("The weights and the optimizer came back exactly.")
 pair = {"saved from": small, "restored to": restored}
 kernels = {name: net.get_layer("block_0").up.kernel.value for name, net in pair.items()}
 nbhelpers.plots.shards(kernels, "block_0/up/kernel, before and after")
@@ -456,6 +466,7 @@ WAYS = {
 # %% tags=["nbval-ignore-output"]
 estimate = partial(nbhelpers.preflight, method="estimate")
 refused = estimate(**LADDER["as written"])
+assert not refused.ok, "This model was meant to be too large, and it fits."
 refused
 
 # %% [markdown]
@@ -480,6 +491,7 @@ Only sharding shrinks the state, so nothing passes without it. Here are the firs
 # %% tags=["nbval-ignore-output"]
 reports = {name: estimate(**arguments) for name, arguments in (LADDER | WAYS).items()}
 sharded = reports["+ rematerialisation"]
+assert sharded.ok, f"Three remedies should be enough, but the verdict is: {sharded.verdict}."
 sharded
 
 # %% [markdown]
@@ -572,14 +584,14 @@ and their other axis over `batch`. `up` is `width` x 4 `width`, and `down` is th
 """
 
 
-# %% tags=["exercise"]
+# %% tags=["exercise", "nbval-ignore-output"]
 def both_ways(mesh):
     return None  # Your answer goes here.
 
 
 nbhelpers.exercises.check(both_ways)
 
-# %% [markdown]
+# %% [markdown] tags=["solution"]
 """
 <details><summary>Solution</summary>
 
@@ -609,8 +621,8 @@ nbhelpers.exercises.check(both_ways)
 Next: [17. Fine-tune a language model](17_finetune_language_model.ipynb).
 """
 
-# %% tags=["bookkeeping"]
-# Bookkeeping: this run's figures go to results.json.
+# %% tags=["bookkeeping", "nbval-ignore-output"]
+# Bookkeeping: put this run's files in place, and its figures in results.json.
 results = nbhelpers.save_results(
     settings,
     model="gpt",

@@ -30,7 +30,7 @@ steps_per_epoch = None  # Optimizer updates in an epoch; None is 8, or 200 for t
 batch_size = None  # The global batch, shared among the devices; None is 8
 learning_rate = None  # The optimizer's step size; None is 0.003
 
-# %% tags=["setup"]
+# %% tags=["setup", "nbval-ignore-output"]
 import nbhelpers
 
 settings = nbhelpers.start("17_finetune_language_model", globals())  # Before Keras is imported.
@@ -252,7 +252,7 @@ if not any("lora" in weight.name for weight in lm.weights):  # The cell may run 
 for weight in lm.trainable_weights:
     weight.trainable = "lora" in weight.name
 lm.compile(
-    optimizer=keras.optimizers.Adam(learning_rate or 0.003),
+    optimizer=keras.optimizers.Adam(float(learning_rate or 0.003)),
     loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True),
     weighted_metrics=None,
     sampler=keras_hub.samplers.TopKSampler(k=10, seed=seed),  # Draws from the 10 likeliest tokens.
@@ -310,13 +310,24 @@ From here it is ordinary `fit`, on endless batches of one shape.
 # %% tags=["nbval-ignore-output"]
 examples = tf.data.Dataset.from_tensor_slices(as_batch(train_rows))
 batches = examples.shuffle(len(train_rows), seed).repeat().batch(batch, drop_remainder=True)
-history = lm.fit(batches, epochs=rounds, steps_per_epoch=steps, shuffle=False, verbose=0)
+options = {"callbacks": [keras.callbacks.TerminateOnNaN()], "shuffle": False, "verbose": 0}
+history = lm.fit(batches, epochs=rounds, steps_per_epoch=steps, **options)
 
 test_loss = held_out_loss()
+assert np.isfinite(test_loss), "The loss is not finite. Lower learning_rate."
 samples_after = [complete(prompt) for prompt in PROMPTS]
 print(f"Held-out loss {loss_before:.3f} before, and {test_loss:.3f} after {rounds * steps} steps")
 print(*samples_after, sep="\n")
 print("Shapes compiled for generation:", traced_shapes)
+assert len(traced_shapes) <= 1, f"Generation was compiled for {traced_shapes}. Keep to one shape."
+
+# %% tags=["needs-training"]
+changes = [text_file, epochs, steps_per_epoch, batch_size, learning_rate]
+if any(changes) or "distilgpt2" not in model_preset:
+    print("With your own text, model or settings, we make no claim about the loss.")
+else:
+    assert test_loss < loss_before, f"The loss rose from {loss_before:.3f} to {test_loss:.3f}."
+    print("Fine-tuning lowered the held-out loss.")
 
 # %% [markdown]
 """
@@ -363,8 +374,14 @@ training on one we allow more.
 
 # %%
 tolerance = 1e-4 if (settings.device, DTYPE) == ("cpu", "float32") else 0.02
-print(f"With the adapters, the logits agree to {tolerance}:", reloaded_gap < tolerance)
-print("They agree better than without:", reloaded_gap < pretrained_gap)
+assert reloaded_gap < tolerance, (
+    f"The reloaded logits are off by {reloaded_gap:.1e}. Was anything but the adapters trained?"
+)
+print(f"With the adapters, the logits agree to {tolerance}.")
+if pretrained_gap > tolerance:
+    print("Without them, they do not.")
+else:
+    print("Training changed the model too little for that to prove much.")
 
 # %% [markdown]
 """
@@ -442,14 +459,14 @@ LoRA belongs to Keras, not KerasHub: `Dense`, `EinsumDense` and `Embedding` all 
 """
 
 
-# %% tags=["exercise"]
+# %% tags=["exercise", "nbval-ignore-output"]
 def adapt_only(net, names, rank):
     return None  # Your answer goes here.
 
 
 nbhelpers.exercises.check(adapt_only)
 
-# %% [markdown]
+# %% [markdown] tags=["solution"]
 """
 <details><summary>Solution</summary>
 
@@ -480,8 +497,8 @@ nbhelpers.exercises.check(adapt_only)
 Next: [18. Many hosts, one mesh](18_jax_multi_host.ipynb).
 """
 
-# %% tags=["bookkeeping"]
-# Bookkeeping: this run's figures go to results.json.
+# %% tags=["bookkeeping", "nbval-ignore-output"]
+# Bookkeeping: put this run's files in place, and its figures in results.json.
 results = nbhelpers.save_results(
     settings,
     model=model_preset,
@@ -492,6 +509,8 @@ results = nbhelpers.save_results(
     history=history,
     loss_before=loss_before,
     test_loss=test_loss,
+    validation_loss=test_loss,
+    scored_split="validation",  # Only one part is held out, and a sweep chooses by it.
     test_examples=len(test_rows),
     samples_before=samples_before,
     samples_after=samples_after,

@@ -26,7 +26,7 @@ epochs = None  # Passes over the data; None is 3
 batch_size = None  # The global batch, shared among the hosts; None is 128
 learning_rate = None  # The optimizer's step size; None is 0.1
 
-# %% tags=["setup"]
+# %% tags=["setup", "nbval-ignore-output"]
 import nbhelpers
 
 settings = nbhelpers.start("18_jax_multi_host", globals())  # Before Keras is imported.
@@ -59,7 +59,7 @@ shards = settings.new_folder("shards").resolve()
 for number, ids in enumerate(np.array_split(np.arange(mnist.train_examples), 8)):
     np.savez(shards / f"shard-{number}.npz", x=mnist.x_train[ids], y=mnist.y_train[ids], id=ids)
 
-script = settings.folder / "train_on_slice.py"
+script = settings.draft / "train_on_slice.py"
 print(mnist)
 
 # %% tags=["nbval-ignore-output"]
@@ -82,7 +82,7 @@ because each compiled step contains communication that waits for all of them. Fo
 4. **Every host saves.** Each writes the pieces that it holds, and Orbax marks a checkpoint as
    complete only when all have finished. Put a save under `if host == 0`, and the job hangs.
 
-The next cell writes the script to the lesson's output folder. It imports nothing from this
+The next cell writes the script, and the last puts it in the lesson's output folder. It imports nothing from this
 course, and is yours to keep.
 """
 
@@ -190,6 +190,8 @@ def main(options):
             steps = range(step, min(step + options.log_every, options.steps))
             batches = [my_batch(shards, rows, options.seed, each) for each in steps]
             history = model.fit(((x, y) for x, y, _ in batches), shuffle=False, verbose=0)
+            if not np.isfinite(history.history["loss"][0]):  # Before it can be saved.
+                raise SystemExit("The loss is not finite. Lower learning_rate.")
             step = steps.stop
             report = {"from": steps.start, "to": step, "loss": history.history["loss"][0]}
             if options.list_examples:
@@ -247,7 +249,7 @@ def start(hosts, checkpoints, steps, save_every):
         "save_every": save_every,
         "log_every": max(save_every // 10, 1),
         "batch_size": batch,
-        "learning_rate": learning_rate or 0.1,
+        "learning_rate": float(learning_rate or 0.1),
         "seed": seed,
         "alone": int(hosts == 1),
         "list_examples": 1,
@@ -270,8 +272,14 @@ first_job.wait()
 
 one, two = model_in(alone), model_in(together)
 gap = nbhelpers.largest_difference(one.get_weights(), two.get_weights())
-print("Steps taken:", int(one.optimizer.iterations), "and", int(two.optimizer.iterations))
-print("Two hosts agree with one to 1e-5:", gap < 1e-5)
+taken = [int(each.optimizer.iterations) for each in (one, two)]
+assert taken == [10, 10], f"Each job should have taken 10 steps, and they took {taken}."
+if any([seed, batch_size, learning_rate, settings.preset == "full"]):
+    # A ReLU that is tipped by the last digit can widen the gap.
+    print(f"The gap is {gap:.1e}. We check it only for this page's own settings.")
+else:
+    assert gap < 1e-5, f"On two hosts, a weight is {gap:.1e} away from one host's."
+    print("After ten steps, two hosts agree with one to 1e-5.")
 
 # %% [markdown]
 """
@@ -281,6 +289,7 @@ Both hosts took part in writing that checkpoint. Orbax gives each its own folder
 # %%
 writers = sorted(path.name for path in together.glob("10/*/ocdbt.process_*"))
 print(writers)
+assert len(writers) == 2, f"Both hosts should have written a part, and {len(writers)} did."
 
 # %% [markdown]
 """
@@ -316,8 +325,8 @@ with start(2, together, total, save_every) as doomed_job:
         print(error)
     seconds_to_stop = time.monotonic() - killed
     still_running = sum(child.poll() is None for child in doomed_job.children)
-print("The job ended within a minute:", seconds_to_stop < 60)
-print("Processes still running:", still_running)
+assert not still_running, f"The supervisor left {still_running} process(es) running."
+print("No process is still running.")
 
 # %% [markdown]
 """
@@ -353,6 +362,9 @@ with keras.device("cpu:0"):
     test = nbhelpers.score(np.asarray(final(mnist.x_test)), mnist.y_test)
 print("Test", test)
 
+taken = int(final.optimizer.iterations)
+assert taken == total, f"The job took {taken} steps in all, and not {total}."
+
 # %% [markdown]
 """
 ## Who read what
@@ -379,6 +391,7 @@ for first in range(0, total, steps_in_a_pass):
     print(
         f"Pass {len(read_twice)}: the hosts read {len(by_host[0]):,} and {len(by_host[1]):,} examples; read twice: {read_twice[-1]}"
     )
+assert not any(read_twice), f"Examples read twice in each pass: {read_twice}. Deal out the shards."
 
 # %% [markdown]
 """
@@ -438,7 +451,7 @@ than it should, and with some data sets it hangs at the end of a pass. There are
 """
 
 
-# %% tags=["exercise"]
+# %% tags=["exercise", "nbval-ignore-output"]
 def my_rows(count, host, hosts, pass_number):
     order = np.random.default_rng([host, pass_number]).permutation(count)
     return order[host::hosts]
@@ -446,7 +459,7 @@ def my_rows(count, host, hosts, pass_number):
 
 nbhelpers.exercises.check(my_rows)
 
-# %% [markdown]
+# %% [markdown] tags=["solution"]
 """
 <details><summary>Solution</summary>
 
@@ -476,8 +489,8 @@ nbhelpers.exercises.check(my_rows)
 Next: [19. Why is it slow?](19_why_is_it_slow.ipynb)
 """
 
-# %% tags=["bookkeeping"]
-# Bookkeeping: this run's figures go to results.json.
+# %% tags=["bookkeeping", "nbval-ignore-output"]
+# Bookkeeping: put this run's files in place, and its figures in results.json.
 results = nbhelpers.save_results(
     settings,
     None,

@@ -24,7 +24,7 @@ preset = "auto"  # quick (the sample, if it is installed), full (a download) or 
 seed = 0  # The same seed repeats a CPU run
 output_dir = "outputs"  # Results go in a subfolder named after the lesson
 
-# %% tags=["setup"]
+# %% tags=["setup", "nbval-ignore-output"]
 import nbhelpers
 
 settings = nbhelpers.start("19_why_is_it_slow", globals())  # Before Keras is imported.
@@ -327,13 +327,16 @@ check that the loss is what it was.
 tolerance = 1e-5 if on_cpu else 1e-2  # A TPU rounds, as the next lesson shows.
 
 
-def same_loss(run):
-    return abs(run["loss"] - as_written["loss"]) < tolerance
+def check_loss(name, run):
+    gap = abs(run["loss"] - as_written["loss"])
+    assert gap < tolerance, f"With {name}, the loss has changed by {gap:.1e}."
+    print(f"With {name}, the loss is the same to {tolerance}.")
 
 
-compiled = len(as_written["shapes"]), len(in_buckets["shapes"])
-print("Buckets need under half of the compiles:", compiled[1] < compiled[0] / 2)
-print(f"The loss is the same to {tolerance}:", same_loss(in_buckets))
+many, few = len(as_written["shapes"]), len(in_buckets["shapes"])
+assert few < many / 2, f"Buckets need {few} compiles, and should need under half of {many}."
+print("Buckets need under half of the compiles.")
+check_loss("buckets", in_buckets)
 
 # %% [markdown]
 """
@@ -430,8 +433,8 @@ with_grain = measure(grain_batches)
 report(with_grain)
 
 # %%
-print("The loss is the same with workers:", same_loss(with_workers))
-print("The loss is the same with Grain:", same_loss(with_grain))
+check_loss("workers", with_workers)
+check_loss("Grain", with_grain)
 
 # %% [markdown]
 """
@@ -485,9 +488,12 @@ for name, run in (("Cold", cold), ("Warm", warm)):
     report(run)
 
 # %%
-print("Cold, no program came from the disk:", cold["from_disk"] == 0)
-print("Warm, every program did:", warm["from_disk"] == len(warm["shapes"]) > 0)
-print("The loss is the same:", same_loss(warm))
+assert cold["from_disk"] == 0, f"The empty cache gave {cold['from_disk']} program(s)."
+assert warm["from_disk"] == len(warm["shapes"]) > 0, (
+    f"Only {warm['from_disk']} of {len(warm['shapes'])} programs came from the warm cache."
+)
+print("Cold, no program came from the disk. Warm, every program did.")
+check_loss("a warm cache", warm)
 
 # %% [markdown]
 """
@@ -524,7 +530,7 @@ with cache_in(cache_folder):
 seconds = {name: min(run["seconds"] for run in runs) for name, runs in turns.items()}
 nbhelpers.plots.bars(seconds, "The whole program, after each step", "seconds", digits=1)
 slowest, *_, mended = seconds.values()
-print("The mended program is over three times as fast:", mended < slowest / 3)
+print(f"On this machine, the mended program is {slowest / mended:.1f} times as fast.")
 
 # %% [markdown]
 """
@@ -592,14 +598,14 @@ short batch. (For training, you would carry each row's label along with it.)
 """
 
 
-# %% tags=["exercise"]
+# %% tags=["exercise", "nbval-ignore-output"]
 def bucketed(rows, widths, size):
     return None  # Your answer goes here.
 
 
 nbhelpers.exercises.check(bucketed)
 
-# %% [markdown]
+# %% [markdown] tags=["solution"]
 """
 <details><summary>Solution</summary>
 
@@ -639,8 +645,8 @@ To look for recompiles and slow input in a script of your own before you have a 
 Next: [20. Why is it wrong?](20_why_is_it_wrong.ipynb)
 """
 
-# %% tags=["bookkeeping"]
-# Bookkeeping: this run's figures go to results.json.
+# %% tags=["bookkeeping", "nbval-ignore-output"]
+# Bookkeeping: put this run's files in place, and its figures in results.json.
 runs = {name: first for name, (first, _) in turns.items()}
 runs |= {"Grain": with_grain, "a cold cache": cold}
 results = nbhelpers.save_results(

@@ -23,7 +23,7 @@ preset = "auto"  # quick (the sample, if it is installed), full (a download) or 
 seed = 0  # The same seed repeats a CPU run
 output_dir = "outputs"  # Results go in a subfolder named after the lesson
 
-# %% tags=["setup"]
+# %% tags=["setup", "nbval-ignore-output"]
 import nbhelpers
 
 settings = nbhelpers.start("20_why_is_it_wrong", globals())  # Before Keras is imported.
@@ -126,8 +126,14 @@ with tpu_check.tpu_rounding():
     usual = np.asarray(jnp.matmul(a, b))
     highest = np.asarray(jnp.matmul(a, b, precision="highest"))
 
-print("The usual product is the one rounded by hand:", np.allclose(usual, by_hand, atol=1e-3))
-print("The highest precision is as good as float32:", error(highest) < 1e-5)
+if settings.device == "gpu":
+    print("A GPU rounds in a way of its own, so we skip the first comparison.")
+else:
+    gap = np.abs(usual - by_hand).max()
+    assert gap < 1e-3, f"The usual product is {gap:.1e} away from the one rounded by hand."
+    print("The usual product is the one rounded by hand.")
+assert error(highest) < 1e-5, f"The highest precision has an error of {error(highest):.1e}."
+print("The highest precision is as good as float32.")
 
 # %% [markdown]
 """
@@ -151,6 +157,7 @@ curves = {name: dict(zip(positions[:, 0], wave, strict=True)) for name, wave in 
 nbhelpers.plots.lines(curves, "Rounding merges neighbouring positions", "position", "sine")
 distinct = {name: len(set(wave)) for name, wave in waves.items()}
 print("Positions that can still be told apart:", distinct)
+assert distinct["highest"] == len(positions), "The highest precision should keep every position."
 
 # %% [markdown]
 """
@@ -199,6 +206,13 @@ accuracies = {name: accuracy for name, (accuracy, _) in runs.items()}
 stuck = "bfloat16, rounded"
 nbhelpers.plots.bars(accuracies, "Only bfloat16 weights do harm", "test accuracy", 3, [stuck])
 print("The bfloat16 weights moved by at most", runs[stuck][1])
+
+# %% tags=["needs-training"]
+assert runs[stuck][1] == 0, (
+    "This Keras can move bfloat16 weights, so the text below is out of date."
+)
+others = [accuracy for name, accuracy in accuracies.items() if name != stuck]
+assert min(others) > max(others) - 0.02, f"The other three should agree, and they score {others}."
 
 # %% [markdown]
 """
@@ -295,7 +309,8 @@ with tpu_check.tpu_rounding():
 
 net.set_weights(good_weights)
 print(f"The first bad batch is number {start // 128}.")
-print("Its inputs are finite:", np.isfinite(images).all())
+assert np.isfinite(images).all(), "The NaN is in the data itself."
+print("Its inputs are finite.")
 
 # %% [markdown]
 """
@@ -316,7 +331,8 @@ bad_rows = {
 bad_layer = next(name for name, rows in bad_rows.items() if rows)
 example = start + bad_rows[bad_layer][0]
 print(f"The first bad layer is {bad_layer}, in the rows {bad_rows[bad_layer]}.")
-print(f"The first of those is example {example}. It is a landmark:", example in chosen)
+assert example in chosen, f"We expected a landmark, and example {example} is not one."
+print(f"The first of those is example {example}, which is one of the landmarks.")
 
 # %% [markdown]
 """
@@ -350,7 +366,8 @@ print(f"With rounding, a squared distance can be {left_over.min():.1f}.")
 
 with tpu_check.tpu_rounding():
     mended_loss = last_loss(build("highest"))
-print("With the highest precision in that layer, the loss is finite:", np.isfinite(mended_loss))
+assert np.isfinite(mended_loss), "The loss is still NaN, even with the highest precision."
+print("With the highest precision in that layer, the loss is finite.")
 
 # %% [markdown]
 """
@@ -397,6 +414,8 @@ sees = {
     "a causal mask": first_sees_last(attention_model(use_causal_mask=True)),
 }
 print("Does the first position see the last?", sees)
+assert sees["no mask"], "Attention without a mask is causal here. Switch flash attention off."
+assert not sees["a causal mask"], "Our test cannot tell a causal layer from another."
 
 # %% [markdown]
 """
@@ -419,6 +438,7 @@ finally:
 
 for finding in verdict.findings:
     print(f"In {finding.layer}: {finding.message}")
+assert verdict.findings, "Preflight should have found the attention's fault, and found nothing."
 
 # %% [markdown]
 """
@@ -468,7 +488,7 @@ scores = layers.Dense(10, dtype="bfloat16")(layers.Flatten()(tokens))
 network = keras.Model(images, scores)
 network.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
 network.fit(x, y, batch_size=128, epochs=100)
-network.save_weights("digits.weights.h5")
+network.save_weights("rehearsed.weights.h5")
 
 # %% [markdown]
 """
@@ -521,10 +541,12 @@ mended_script.write_text(text)
 second = rehearse(mended_script)
 
 # %%
-print("Found at first:", sorted(finding.kind for finding in first.findings))
-print("Found now:", [finding.kind for finding in second.findings])
-print("The script ran to its end:", second.finished)
-print("It left no file behind:", not os.path.exists("digits.weights.h5"))
+found = sorted(finding.kind for finding in first.findings)
+print("Found at first:", found)
+assert len(found) == 4, f"The script has four mistakes, and the rehearsal found {found}."
+assert second.finished and not second.findings, f"The mended script is not clean:\n{second}"
+assert not os.path.exists("rehearsed.weights.h5"), "The rehearsal left the script's file behind."
+print("The mended script ran to its end with no finding, and left no file behind.")
 
 # %% [markdown]
 """
@@ -541,14 +563,14 @@ other product in the program. There is more than one good answer.
 """
 
 
-# %% tags=["exercise"]
+# %% tags=["exercise", "nbval-ignore-output"]
 def look_up(prices, ids):
     return jax.nn.one_hot(ids, len(prices)) @ prices  # Mend this.
 
 
 nbhelpers.exercises.check(look_up)
 
-# %% [markdown]
+# %% [markdown] tags=["solution"]
 """
 <details><summary>Solution</summary>
 
@@ -582,8 +604,8 @@ nbhelpers.exercises.check(look_up)
 Next: [21. Instruction tuning](21_instruction_tuning.ipynb).
 """
 
-# %% tags=["bookkeeping"]
-# Bookkeeping: this run's figures go to results.json.
+# %% tags=["bookkeeping", "nbval-ignore-output"]
+# Bookkeeping: put this run's files in place, and its figures in results.json.
 results = nbhelpers.save_results(
     settings,
     data=f"mnist ({source})",

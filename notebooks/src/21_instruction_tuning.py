@@ -30,7 +30,7 @@ steps_per_epoch = None  # None is 6 for the quick preset, and a pass over the pa
 batch_size = None  # The global batch, shared among the devices; None is 8
 learning_rate = None  # The optimizer's step size; None is 0.003
 
-# %% tags=["setup"]
+# %% tags=["setup", "nbval-ignore-output"]
 import nbhelpers
 
 settings = nbhelpers.start("21_instruction_tuning", globals())  # Before Keras is imported.
@@ -353,7 +353,7 @@ end token, and its `padding_mask` then says how far the row got.
 # %%
 def prepare(lm):
     lm.compile(
-        optimizer=keras.optimizers.Adam(learning_rate or 0.003),
+        optimizer=keras.optimizers.Adam(float(learning_rate or 0.003)),
         loss=keras.losses.SparseCategoricalCrossentropy(
             from_logits=True, reduction="mean_with_sample_weight"
         ),
@@ -449,11 +449,13 @@ identity = {
     "seed": seed,
     "batch_size": batch,
     "steps_per_epoch": steps,
-    "learning_rate": learning_rate or 0.003,
+    "learning_rate": float(learning_rate or 0.003),
 }
 
 
 def save():
+    is_sound = all(np.isfinite(each.numpy()).all() for each in state)
+    assert is_sound, "A weight is not finite, so the last checkpoint stays. Lower learning_rate."
     content = io.BytesIO()
     np.savez(content, *(each.numpy() for each in state), identity=json.dumps(identity))
     with tf.io.gfile.GFile(f"{checkpoint}.draft", "wb") as file:
@@ -512,10 +514,14 @@ if start_step < rounds * steps:
         epochs=rounds,
         steps_per_epoch=steps,
         shuffle=False,
-        callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: save())],
+        callbacks=[
+            keras.callbacks.TerminateOnNaN(),
+            keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: save()),
+        ],
         verbose=2,
     ).history
 after = examine(lm)
+assert np.isfinite(after["loss"]), "The held-out loss is not finite. Lower learning_rate."
 
 # %% [markdown]
 """
@@ -535,6 +541,15 @@ nbhelpers.plots.bars(matches, "Exact match on held-out pairs", "share of answers
 model_bytes = sum(weight.value.nbytes for weight in lm.weights)
 checkpoint_share = tf.io.gfile.stat(checkpoint).length / model_bytes
 print(f"The checkpoint is {checkpoint_share:.1%} of the model's size.")
+
+# %% tags=["needs-training"]
+changes = [pairs_file, epochs, steps_per_epoch, batch_size, learning_rate, INT8]
+if any(changes) or "SmolLM2-135M-Instruct" not in model_preset:
+    print("With your own pairs, model or settings, we make no claim about the score.")
+else:
+    rival = max(before["exact match"], constant)
+    assert after["exact match"] > rival, f"{after['exact match']:.2f} does not beat {rival:.2f}."
+    print("The tuned model beats both rivals.")
 
 # %% [markdown]
 """
@@ -655,14 +670,14 @@ holds `prompt` tokens, then `response` tokens, of which the last is the end toke
 """
 
 
-# %% tags=["exercise"]
+# %% tags=["exercise", "nbval-ignore-output"]
 def label_weights(prompt, response, length):
     return None  # Your answer goes here.
 
 
 nbhelpers.exercises.check(label_weights)
 
-# %% [markdown]
+# %% [markdown] tags=["solution"]
 """
 <details><summary>Solution</summary>
 
@@ -690,8 +705,8 @@ nbhelpers.exercises.check(label_weights)
 Next: [22. A competition](22_competition.ipynb).
 """
 
-# %% tags=["bookkeeping"]
-# Bookkeeping: this run's figures go to results.json.
+# %% tags=["bookkeeping", "nbval-ignore-output"]
+# Bookkeeping: put this run's files in place, and its figures in results.json.
 results = nbhelpers.save_results(
     settings,
     model=model_preset,
@@ -705,6 +720,8 @@ results = nbhelpers.save_results(
     history=history,
     loss_before=before["loss"],
     test_loss=after["loss"],
+    validation_loss=after["loss"],
+    scored_split="validation",  # Only one part is held out, and a sweep chooses by it.
     exact_match_before=before["exact match"],
     exact_match=after["exact match"],
     constant_exact_match=constant,

@@ -41,8 +41,9 @@ submission = "auto"  # labels, probabilities, or auto, which goes by the sample'
 epochs = None  # For each fold; None is 2, or 3 for the full preset
 batch_size = None  # The global batch, shared among the devices; None is 16, or 64 for full
 learning_rate = None  # The highest; None suits the kind of model
+min_accuracy = None  # If the score is accuracy, the run fails below this one, such as 0.7
 
-# %% tags=["setup"]
+# %% tags=["setup", "nbval-ignore-output"]
 import nbhelpers
 
 settings = nbhelpers.start("22_competition", globals())  # Before Keras is imported.
@@ -71,7 +72,7 @@ if data:
     source = folder.name
 else:
     imdb = nbhelpers.load_data("imdb_reviews", settings.preset)
-    folder, source = settings.folder / "competition", imdb.label
+    folder, source = settings.draft / "competition", imdb.label
     names = np.array(imdb.class_names)[imdb.y_train]
     reviews = pd.DataFrame({"review": imdb.x_train, "sentiment": names})
     reviews["review"] = reviews["review"].str.replace("<br />", " ")
@@ -234,6 +235,8 @@ loss, to_predictions, score_name = {
 if task == "class" and len(outputs) == 2 and submission == "probabilities":
     score_name = "mean AUC"
 higher_is_better = task != "number"
+if min_accuracy is not None and score_name != "accuracy":
+    raise nbhelpers.ParameterError(f"min_accuracy does not apply to a task scored by {score_name}.")
 
 
 def score(truth, predicted):
@@ -504,7 +507,7 @@ included, and put that back.
 rounds = epochs or (2 if quick else 3)
 steps = int(np.ceil(len(train) * (folds - 1) / folds / batch))  # The same in every fold.
 has_batch_norm = any("moving_mean" in weight.name for weight in net.weights)
-peak = learning_rate or (1e-3 if has_batch_norm else 1e-4 if quick else 3e-5)
+peak = float(learning_rate or (1e-3 if has_batch_norm else 1e-4 if quick else 3e-5))
 warm = max(rounds * steps // 10, 1)
 schedule = keras.optimizers.schedules.CosineDecay(
     0.0, max(rounds * steps - warm, 1), warmup_target=peak, warmup_steps=warm
@@ -524,7 +527,8 @@ def train_fold(fold):
         [np.resize(random.permutation(rows), steps * batch) for _ in range(rounds)]
     )
     batches = batches_of(x_train, order, y)
-    net.fit(batches, epochs=rounds, steps_per_epoch=steps, shuffle=False, verbose=0)
+    options = {"callbacks": [keras.callbacks.TerminateOnNaN()], "shuffle": False, "verbose": 0}
+    net.fit(batches, epochs=rounds, steps_per_epoch=steps, **options)
     held_out = np.flatnonzero(fold_of == fold)
     return predict(x_train, held_out), predict(x_test, np.arange(len(test)))
 
@@ -587,6 +591,17 @@ for fold in np.unique(fold_of):
     scores[f"fold {fold}"] = score(truth[rows], out_of_fold[rows]) if is_defined else None
 nbhelpers.plots.bars(scores, f"Out-of-fold {score_name}", score_name, 3, ["a constant"])
 
+# %% tags=["needs-training"]
+assert min_accuracy is None or overall >= float(min_accuracy), (
+    f"The out-of-fold accuracy is {overall:.4f}, which is below min_accuracy={min_accuracy}."
+)
+beats = overall > baseline if higher_is_better else overall < baseline
+if any([data, epochs, batch_size, learning_rate]) or "all-MiniLM-L6-v2" not in model_preset:
+    print("With your own data, model or settings, we make no claim about the score.")
+else:
+    assert beats, f"The model scores {overall:.3f}, and a constant scores {baseline:.3f}."
+print("The model beats the constant." if beats else "The model does not beat the constant.")
+
 # %% [markdown]
 """
 ## The submission
@@ -602,20 +617,16 @@ training again and without spending a submission.
 averaged = np.mean(test_predictions, axis=0)
 submitted = as_columns(averaged)
 submitted.insert(0, ID, list(sample[ID]))
-submitted.to_csv(settings.folder / "submission.csv", index=False)
+assert list(submitted) == list(sample), f"The sample's columns are not {list(submitted)}."
+submitted.to_csv(settings.draft / "submission.csv", index=False)
 
 by_row = pd.DataFrame(out_of_fold, columns=outputs)
 by_row.insert(0, "fold", fold_of, allow_duplicates=True)
 ids = list(train.get(ID, train.index))  # With no id, the row's line.
 by_row.insert(0, ID, ids, allow_duplicates=True)
-by_row.to_csv(settings.folder / "out_of_fold.csv", index=False)
+by_row.to_csv(settings.draft / "out_of_fold.csv", index=False)
 print(submitted.head().to_string(index=False))
-print("Both files are in", settings.folder)
-
-# %%
-beats = overall > baseline if higher_is_better else overall < baseline
-print("The model beats the constant:", beats)
-print("The submission has the sample's columns:", list(submitted) == list(sample))
+print("The notebook's last cell will put both files in", settings.folder)
 
 # %% [markdown]
 """
@@ -634,14 +645,14 @@ out-of-fold `truth` (0s and 1s) and `probabilities`, return the threshold at whi
 """
 
 
-# %% tags=["exercise"]
+# %% tags=["exercise", "nbval-ignore-output"]
 def best_threshold(truth, probabilities):
     return None  # Your answer goes here.
 
 
 nbhelpers.exercises.check(best_threshold)
 
-# %% [markdown]
+# %% [markdown] tags=["solution"]
 """
 <details><summary>Solution</summary>
 
@@ -675,8 +686,8 @@ That is the last lesson. [From your laptop to a free TPU](../docs/free-tpu.md) t
 real chip.
 """
 
-# %% tags=["bookkeeping"]
-# Bookkeeping: this run's figures go to results.json.
+# %% tags=["bookkeeping", "nbval-ignore-output"]
+# Bookkeeping: put this run's files in place, and its figures in results.json.
 results = nbhelpers.save_results(
     settings,
     model=model_preset,
@@ -688,6 +699,7 @@ results = nbhelpers.save_results(
     learning_rate=peak,
     task=task,
     metric=score_name,
+    higher_is_better=higher_is_better,
     out_of_fold_score=overall,
     baseline_score=baseline,
     folds_trained=trained,

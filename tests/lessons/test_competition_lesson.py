@@ -40,7 +40,7 @@ def prepared(folder, change=str, files=FILES, **parameters):
         "folds": 2,
     }
     names |= {"input_column": "text", "target_columns": "label", "task": "class"}
-    names |= {"group_column": None, "submission": "auto"}
+    names |= {"group_column": None, "submission": "auto", "min_accuracy": None}
     return run_cells(22, "reader", "tables", "target", "form", "folds", **names | parameters)
 
 

@@ -66,7 +66,7 @@ def test_a_lesson_uses_at_most_six_of_our_names(number):
         if isinstance(node, ast.Attribute)
         and getattr(node.value, "id", "") in ("nbhelpers", "settings", "sample", "timer")
     }
-    ours -= {"plots", "exercises", "connect", "device", "preset", "folder", "backend"}
+    ours -= {"plots", "exercises", "connect", "device", "preset", "draft", "backend"}
     ours -= {"x_train", "y_train", "x_test", "y_test"}  # Keras's own names for those arrays.
     assert len(ours) <= 6, ours
 
@@ -127,7 +127,7 @@ def trained(number, replicas, task, new_optimizer):
     examples = tf.data.Dataset.from_tensor_slices((x, y))
     (folder := Path(f"on-{replicas}")).mkdir(exist_ok=True)
     strategy = nbhelpers.cpu_strategy(replicas)
-    settings = SimpleNamespace(connect=lambda: strategy, device="cpu", preset="", folder=folder)
+    settings = SimpleNamespace(connect=lambda: strategy, device="cpu", preset="", draft=folder)
     names = run_cells(number, "parameters", settings=settings)
     names |= {"epochs": 2, "steps_per_epoch": 3, "steps_per_execution": 3, "batch_size": 16}
     names |= {

@@ -7,6 +7,7 @@ import re
 import shutil
 import sys
 import threading
+from datetime import UTC, datetime
 from types import SimpleNamespace
 
 import jax
@@ -30,9 +31,12 @@ each_lesson = pytest.mark.parametrize("lesson", LESSONS, ids=lambda path: path.s
 CONTRACT = {"device", "replicas", "data", "model", "steps", "test_examples", "test_loss"}
 CONTRACT |= {"test_accuracy", "examples_per_second", "versions", "format_version"}
 LEAST_ACCURACY = dict.fromkeys([0, 3, 4, 5, 6, 7, 11, 12, 13, 15], 0.95) | {8: 0.8, 9: 0.7, 14: 0.8}
+WRITERS = ("save", "save_weights", "export", "to_csv", "write", "write_text", "start_processes")
 
 
 def check_claims(number, r, folder):
+    assert datetime.fromisoformat(r["finished_at"]) <= datetime.now(UTC)
+    assert list(r["exercises"].values()) == [False] * (number > 0)  # No starter is an answer.
     if number in LEAST_ACCURACY:
         assert r.keys() >= CONTRACT
         assert r["test_accuracy"] >= LEAST_ACCURACY[number]
@@ -76,7 +80,7 @@ def check_claims(number, r, folder):
             assert r["plain_mean_loss_ratio"] == pytest.approx(8, abs=1e-3)
             assert r["batch_norm_weight_gap"] > 1e-4
         case 5:
-            assert r["loop_weight_gap"] < 1e-5
+            assert max(r["loop_weight_gap"], r["replica_weight_gap"]) < 1e-5
             assert r["traces"] == {"Python numbers": 3, "tensors": 1, "many_steps": 1}
         case 6:
             assert [gap < 1e-4 for gap in r["prediction_gaps"].values()] == [True] * 4
@@ -404,11 +408,18 @@ def test_lesson_follows_the_conventions(lesson):
     assert f'settings = nbhelpers.start("{lesson.stem}", globals())' in set_up
     assert tagged(notebook, "bookkeeping") == notebook.cells[-1:] and is_collapsed(code[-1])
     assert not re.search("FusedAdam|fmt: skip", "".join(cell.source for cell in code))
+    solutions = [cell for cell in notebook.cells if "<summary>Solution" in cell.source]
+    assert tagged(notebook, "solution") == solutions
+    assert all("nbval-ignore-output" in cell.metadata.tags for cell in tagged(notebook, "exercise"))
     run_here = [cell for cell in code[2:] if not cell.source.startswith("%%writefile")]
     # Running the set-up cell again reads the parameters again, so no later cell may rebind one.
     for node in ast.walk(ast.parse("\n".join(cell.source for cell in run_here))):
         if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
             assert node.id not in declared
+        if isinstance(node, ast.Assert):
+            assert node.msg and not re.search("second|speed", ast.unparse(node.test))
+        if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in WRITERS:
+            assert "settings.folder" not in ast.unparse(node), "Write in settings.draft."
         if isinstance(node, ast.If | ast.IfExp):
             assert "backend" not in ast.unparse(node.test)
 
@@ -416,6 +427,8 @@ def test_lesson_follows_the_conventions(lesson):
         text = output.get("text", "") + output.get("data", {}).get("text/plain", "")
         assert output.get("name") != "stderr", text
         assert "not checked" not in text.lower()
+        assert not re.search(r"(?m)(: | )(True|False)$", text), "Make that claim an assertion."
+        assert not re.search("we (skip|make no claim)|We check it only", text)
         assert not re.search(r"WARNING|[\r\x08\x1b]|(?<!\w)/(tmp|home|root|work|usr)/", text)
     sources = "".join(cell.source for cell in notebook.cells)
     for link in re.findall(r"\]\((\w+\.ipynb|\.\./[\w/-]+\.md)", sources):

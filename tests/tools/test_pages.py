@@ -113,6 +113,12 @@ def test_only_a_printed_table_keeps_its_columns():
     assert keep_columns(sentences + table) == f'{sentences}<span class="columns">{table}</span>'
 
 
+def test_a_failed_runs_page_begins_with_its_reason(three_endings):
+    page = parsed(three_endings / "broken" / "broken.html")
+    assert HOSTILE in page.select_one("header.failed:has(+ main)").pre.text
+    assert not page.select("script, i")
+
+
 def test_the_index_has_titles_endings_and_reasons_as_text(three_endings):
     page = parsed(three_endings / "index.html")
     skipped, broken, fine = entries = page.select("li")
@@ -137,11 +143,11 @@ def test_the_index_fits_a_phone_and_each_ending_has_its_colour(three_endings):
 
 @pytest.mark.slow
 def test_nothing_is_cut_off_on_the_page_of_any_lesson(run):
-    tables = ".columns, table:not(b + table), .jp-RenderedHTML pre"
+    tables = ".columns, table:not(b + table)"
     with launched() as browser:
         files, found = list(run().glob("*/*.html")), {}
         assert len(files) == len(all_lessons())
-        for width, code in ((390, ", .highlight, .jp-RenderedMarkdown pre"), (1280, "")):
+        for width, code in ((390, ", .highlight"), (1280, "")):
             tab = browser.new_page(viewport={"width": width, "height": 800})
             for file in files:
                 tab.goto(file.as_uri())

@@ -188,6 +188,7 @@ def test_a_sweep_survives_a_failure_and_then_runs_what_is_missing(notebook, tmp_
     assert "4 combinations, of which 2 are already done" in second.stdout
     assert {path: path.stat().st_mtime_ns for path in done} == done and len(done) == 2
     assert "Ranked by validation accuracy" in second.stdout
+    assert (out / "index.html").read_text().count("<li ") == 4
     assert (out / "compare.png").read_bytes().startswith(b"\x89PNG")
 
     assert main(["compare", str(out), "--json"]) == 0
@@ -205,8 +206,8 @@ def test_compare_takes_released_results_and_spares_a_readers_chart(tmp_path, cap
     (tmp_path / "compare.png").write_text("mine")
     assert main(["compare", str(tmp_path)]) == 0
     said = capsys.readouterr().out
-    assert re.findall(r"(?m)^backend=(\w+)", said) == ["jax", "tensorflow"]
-    assert "No run has validation figures" in said and "newer nbhelpers" in said
+    assert re.findall(r"(?m)^backend=(\w+)", said) == ["tensorflow", "jax"]
+    assert "The runs are not ranked" in said and "newer nbhelpers" in said
     assert (tmp_path / "compare.png").read_text() == "mine"
 
 
@@ -237,7 +238,7 @@ def test_the_index_keeps_earlier_lessons_and_a_lock_ends_with_its_owner(notebook
             nbhelpers.configure("mine", device="cpu", output_dir=tmp_path / "out")
     assert list(folder.iterdir()) == []
     assert main(command) == 0
-    assert re.search("03_keras_fit.*mine", (tmp_path / "out" / "index.html").read_text())
+    assert re.search("(?s)03_keras_fit.*mine", (tmp_path / "out" / "index.html").read_text())
 
 
 @pytest.mark.parametrize(

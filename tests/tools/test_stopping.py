@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -102,7 +103,35 @@ def test_kernels_and_their_children_end_with_the_command(tmp_path, command, jobs
                     os.killpg(int(started.read_text()), signal.SIGKILL)
     errors = [json.loads(path.read_text())["error"] for path in tmp_path.rglob("run.json")]
     assert errors == ["It has not finished."] * jobs
+    index = (tmp_path / "out" / "index.html").read_text()
+    assert (
+        index.count(f'<li class="{"interrupted" if stop == signal.SIGINT else "unfinished"}')
+        == jobs
+    )
     assert "Traceback" not in (tmp_path / "said").read_text()
+
+
+@pytest.mark.later_lesson
+def test_ctrl_c_in_a_rerun_leaves_no_sign_of_the_earlier_success(tmp_path):
+    source = """
+import os, signal, time
+if width:
+    os.kill(os.getppid(), signal.SIGINT)
+    time.sleep(100)
+"""
+    words = ["run", write_notebook(tmp_path / "a.ipynb", source), "--out", str(tmp_path / "out")]
+    assert main(words) == 0
+    assert '<li class="ok"' in (tmp_path / "out" / "index.html").read_text()
+    done = subprocess.run(
+        [sys.executable, "-m", "nbhelpers", *words, "-p", "width", "1"],
+        env=CLEAN_ENVIRONMENT,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    assert done.returncode == 130
+    for page in ("index.html", "a/a.html"):
+        assert (
+            re.findall("<strong>(.*?)<", (tmp_path / "out" / page).read_text())[0] == "interrupted"
+        )
 
 
 @pytest.mark.parametrize("command", ["sweep", pytest.param("run", marks=LONGER)])

@@ -16,8 +16,11 @@ HARMLESS = {"time", "timeit", "env", "cd", "pwd", "run", "writefile"}
 ONLY_WRAPS_THE_CELL = re.compile(r"\A(\s*)%%(time|capture)\b")
 
 
-def code_cells(file: Path, parameters: Mapping[str, Any]) -> dict[int, str]:
-    """Each cell's source by its number, with `parameters` set at the end of the tagged one."""
+def code_cells(file: Path, parameters: Mapping[str, Any]) -> dict[int, str | None]:
+    """Each cell's source by its number, with `parameters` set at the end of the tagged one.
+
+    It is None for a cell that is tagged as true only after all the training.
+    """
     try:
         cells = json.loads(file.read_bytes())["cells"]
         code = {n: cell for n, cell in enumerate(cells, 1) if cell["cell_type"] == "code"}
@@ -29,7 +32,8 @@ def code_cells(file: Path, parameters: Mapping[str, Any]) -> dict[int, str]:
         if not (tagged and re.search(rf"\b{re.escape(name)}\b", sources[tagged[0]])):
             raise UsageError(f'{file.name} has no {name} in a cell tagged "parameters".')
         sources[tagged[0]] += f"\n{name} = {value!r}"
-    return sources
+    untrue = [n for n in code if "needs-training" in code[n].get("metadata", {}).get("tags", [])]
+    return sources | dict.fromkeys(untrue)
 
 
 def run_notebook(file: Path, parameters: Mapping[str, Any], loops: Loops, stage: Stage) -> None:
@@ -62,6 +66,9 @@ def run_notebook(file: Path, parameters: Mapping[str, Any], loops: Loops, stage:
     shell = Shell.instance(config=Config(HistoryManager={"enabled": False}))
     with shell.builtin_trap:
         for number, source in code_cells(file, parameters).items():
+            if source is None:
+                stage.note(f"Cell {number} is tagged needs-training, so it was not run.")
+                continue
             source = ONLY_WRAPS_THE_CELL.sub(r"\1#", source)
             python = shell.transform_cell(source)
             dropped = len(re.findall("\n", source[: len(source) - len(source.lstrip())]))
