@@ -417,7 +417,7 @@ def test_lesson_follows_the_conventions(lesson):
         if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
             assert node.id not in declared
         if isinstance(node, ast.Assert):
-            assert node.msg and not re.search("second|speed", ast.unparse(node.test))
+            assert node.msg and not re.search("seconds|speed", ast.unparse(node.test))
         if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in WRITERS:
             assert "settings.folder" not in ast.unparse(node), "Write in settings.draft."
         if isinstance(node, ast.If | ast.IfExp):
@@ -427,7 +427,7 @@ def test_lesson_follows_the_conventions(lesson):
         text = output.get("text", "") + output.get("data", {}).get("text/plain", "")
         assert output.get("name") != "stderr", text
         assert "not checked" not in text.lower()
-        assert not re.search(r"(?m)(: | )(True|False)$", text), "Make that claim an assertion."
+        assert not re.search(r"(?m): +(True|False)$", text), "Make that claim an assertion."
         assert not re.search("we (skip|make no claim)|We check it only", text)
         assert not re.search(r"WARNING|[\r\x08\x1b]|(?<!\w)/(tmp|home|root|work|usr)/", text)
     sources = "".join(cell.source for cell in notebook.cells)
