@@ -55,6 +55,8 @@ def claim_output(folder: Path, elsewhere: str, if_in_use: str) -> Claim:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise ParameterError(f"Cannot make {folder} ({error}). {elsewhere}") from error
+    except UnicodeEncodeError as error:
+        raise ParameterError(f"This locale cannot spell {folder!a}. Set LANG=C.UTF-8.") from error
     if not os.access(folder, os.W_OK):
         raise ParameterError(f"{folder} is read-only. {elsewhere}")
     return claim(folder, ParameterError(f"Another run is using {folder}. {if_in_use}"))

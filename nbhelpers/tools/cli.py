@@ -146,5 +146,11 @@ def main(argv: list[str] | None = None) -> int:
     except OSError as error:
         print(f"nbhelpers: {error}. Check the permissions and the free space.", file=sys.stderr)
         return 1
+    except UnicodeEncodeError as error:
+        print(
+            f"nbhelpers: This locale cannot spell {error.object!a}. Set LANG=C.UTF-8.",
+            file=sys.stderr,
+        )
+        return 2
     except KeyboardInterrupt:
         return 130

@@ -57,7 +57,7 @@ def listing(path: str) -> Listing:
 def _files_under(path: str) -> Iterator[str]:
     yield path
     for folder, inner, names in os.walk(path):
-        is_output = LEDGER in names or "run.json" in names
+        is_output = folder != path and (LEDGER in names or "run.json" in names)
         inner[:] = [] if is_output else [name for name in inner if not name.startswith((".", "__"))]
         for name in [] if is_output else names:
             is_ours = name in ("index.html", "compare.png") or name.endswith(".ipynb")

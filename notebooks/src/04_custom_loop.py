@@ -375,8 +375,8 @@ loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 
 # %% [markdown]
 """
-Before we train, the step must pass the test with this model and this loss. A model with either of those layers, such as
-`wide_cnn`, would fail it for no fault of the step's, so for one of those the cell says that it is skipping the test.
+Before we train, the step must pass the test with this model and this loss. If you put either of those layers in the model, it would
+fail for no fault of the step's. So the cell then says that it is skipping the test.
 """
 
 # %%

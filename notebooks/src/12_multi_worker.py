@@ -233,8 +233,8 @@ print("Together, those are the lone process's batches.")
 """
 ## Did it learn the same thing?
 
-As in lesson 4, we compare weights after a few steps, and accuracy after many. Batch normalisation and dropout differ between
-replicas, and Adam can magnify a difference in the last digit, so the claim is made only for this page's own settings.
+As in lesson 4, we compare weights after a few steps, and accuracy after many. Adam can magnify a difference in the last digit,
+so we make the first claim only for this page's own settings.
 """
 
 

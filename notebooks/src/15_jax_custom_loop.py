@@ -227,7 +227,7 @@ def check_agrees(what, gap):
     if plan.model != "wide_cnn":
         assert gap < 1e-5, f"{what}: a weight is {gap:.1e} away from five steps on one device."
         print(f"{what}: every weight agrees with five steps on one device, to 1e-5.")
-    else:  # Its batch normalisation sums over the devices too, which widens the gap.
+    else:  # It has so many ReLUs that the last digit tips a few, which widens the gap.
         print(f"{what}: the gap is {gap:.1e}. For wide_cnn, we skip the check.")
 
 

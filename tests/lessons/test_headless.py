@@ -131,7 +131,7 @@ def test_a_nan_stops_training(number):
 @slow
 @pytest.mark.parametrize("number", [4, 5])
 def test_a_model_with_batch_normalisation_skips_the_claim_that_it_breaks(number):
-    papermill(LESSONS[number], **BRIEFLY, model="wide_cnn")
+    papermill(LESSONS[number], **BRIEFLY, model="fashion_cnn_small")
     assert "so we skip the test" in str(
         [cell.get("outputs") for cell in read_notebook(Path("out.ipynb")).cells]
     )
@@ -159,7 +159,7 @@ def test_lesson_0_trains_on_the_file_that_the_reader_names():
 
 
 SHARE = "loss(labels, outputs) + sum(net.losses) / strategy.num_replicas_in_sync\n        gradients"
-MEAN = "tf.reduce_mean(loss.call(labels, outputs)) + sum(net.losses)\n        gradients"
+MEAN = "tf.reduce_mean(getattr(loss, 'call', loss)(labels, outputs)) + sum(net.losses)\n        gradients"
 # The lesson, its text, the mistake that replaces it, and what the learner is told.
 MISTAKES = {
     "a mean for a sum": (2, 'demo.reduce("SUM"', 'demo.reduce("MEAN"', "should be 2760"),

@@ -286,6 +286,14 @@ def test_a_notebook_executes_without_a_run_folder(tmp_path):
     assert nbformat.read(tmp_path / "mine.ipynb", 4).cells[0].outputs[0].text == "None\n"
 
 
+@pytest.mark.later_lesson
+def test_a_folder_that_the_locale_cannot_spell_gets_a_message(notebook, tmp_path):
+    (tmp_path / "p.yaml").write_text("output_dir: résultats", encoding="utf-8")
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": 0, "PYTHONCOERCECLOCALE": 0}
+    done = cli("run", notebook, "-f", "p.yaml", env=ascii_only, cwd=tmp_path)
+    assert (done.returncode, "Set LANG" in done.stderr) == (2, True), done.stderr
+
+
 def test_a_read_only_folder_gets_a_message(notebook, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(os, "access", lambda *_: False)  # Permissions do not bind root.
     assert main(["run", str(notebook), "--out", str(tmp_path / "out")]) == 2
