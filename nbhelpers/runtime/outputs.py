@@ -101,7 +101,8 @@ class Outputs:
         shutil.rmtree(incoming, ignore_errors=True)
         try:
             self.draft.mkdir(exist_ok=True)
-            shutil.copytree(self.draft, incoming, ignore=shutil.ignore_patterns(LEDGER))
+            skipped = shutil.ignore_patterns(LEDGER)
+            shutil.copytree(self.draft, incoming, ignore=skipped, copy_function=shutil.copyfile)
             (incoming / RESULTS).write_text(results, encoding="utf-8")
             names = sorted(os.listdir(incoming), key=lambda name: name == RESULTS)
             earlier = {

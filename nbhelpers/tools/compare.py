@@ -3,6 +3,7 @@
 import functools
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -57,10 +58,9 @@ class Comparison:
         folders = sorted({path.parent for path in files})
         found = {folder: outcome for folder in folders if (outcome := self._outcome(folder))}
         self.others = {folder: each for folder, each in found.items() if each.status}
-        self.runs = {
-            folder: each for folder, each in found.items() if each.results and not each.status
-        }
-        self.without_results = {f: found[f] for f in found if f not in self.others | self.runs}
+        succeeded = {folder: each for folder, each in found.items() if not each.status}
+        self.runs = {folder: each for folder, each in succeeded.items() if each.results}
+        self.without_results = {f: each for f, each in succeeded.items() if not each.results}
         self._name()
         self.basis = self._rank()
 
@@ -73,12 +73,17 @@ class Comparison:
                     raise ValueError("a figure is not a number")
             except ValueError as error:
                 return Outcome(RESULTS, 1, error=f"It cannot be compared, because {error}.")
-        for path, digest in ((outcome and outcome.inputs) or {}).items():
-            files = self._listing(path)  # None of them, if the sweep came from another machine.
-            if outcome and not outcome.status and files and inputs.digest(files) != digest:
-                outcome.status, outcome.outdated = 1, True
-                outcome.error, outcome.results = f"{path} has changed since it ran.", {}
+        if outcome and not outcome.status and (path := self._changed_input(outcome)):
+            error = f"{path} has changed since it ran."
+            return replace(outcome, status=1, outdated=True, error=error, results={})
         return outcome
+
+    def _changed_input(self, outcome: Outcome) -> str | None:
+        for path, digest in (outcome.inputs or {}).items():
+            files = self._listing(path)  # None of them, if the sweep came from another machine.
+            if files and inputs.digest(files) != digest:
+                return path
+        return None
 
     def _name(self) -> None:
         """Name each run by the parameters that were set apart, then by whatever else it takes."""
