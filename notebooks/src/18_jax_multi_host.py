@@ -269,6 +269,7 @@ alone, together = settings.new_folder("one-host"), settings.new_folder("two-host
 start(1, alone, steps=10, save_every=10).wait()
 first_job = start(2, together, steps=10, save_every=10)
 first_job.wait()
+jobs = [first_job]  # Every job that has trained on two hosts.
 
 one, two = model_in(alone), model_in(together)
 gap = nbhelpers.largest_difference(one.get_weights(), two.get_weights())
@@ -316,6 +317,7 @@ total = (epochs or 3) * steps_in_a_pass
 save_every = total // 3
 
 with start(2, together, total, save_every) as doomed_job:
+    jobs.append(doomed_job)
     doomed_job.wait(until=lambda: len(reports_of(doomed_job)) >= 15)
     doomed_job.children[1].kill()
     killed = time.monotonic()
@@ -339,8 +341,10 @@ since then a second time. Those are between the chart's dashed lines, where the 
 # %% tags=["nbval-ignore-output"]
 last_job = start(2, together, total, save_every)
 last_job.wait()
+if reports_of(last_job):  # If you run this cell again, nothing is left to train.
+    jobs.append(last_job)
 
-before, after = reports_of(first_job) + reports_of(doomed_job), reports_of(last_job)
+before, after = [each for job in jobs[:-1] for each in reports_of(job)], reports_of(jobs[-1])
 killed_at, resumed_at = before[-1]["to"], after[0]["from"]
 print(
     f"Killed after step {killed_at}, resumed from step {resumed_at}, finished at step {after[-1]['to']}."
@@ -376,7 +380,7 @@ across all three jobs, and look at every complete pass.
 
 # %%
 read = [{}, {}]  # For each host, the examples of each step. A step taken again replaces its record.
-for job in (first_job, doomed_job, last_job):
+for job in jobs:
     for host in (0, 1):
         for report in reports_of(job, host):
             read[host].update(enumerate(report["examples"], report["from"]))
