@@ -403,6 +403,8 @@ child = nbhelpers.start_processes(script, settings.draft, backend="tensorflow")
 child.wait()
 
 backend_gap = np.abs(np.load(settings.draft / "logits.npy") - logits).max()
+
+# %% tags=["needs-training"]
 tolerance = 1e-4 if settings.device == "cpu" else 0.02  # Accelerators multiply less precisely.
 allowed = tolerance * max(np.abs(logits).max(), 1)
 assert backend_gap < allowed, f"A logit differs by {backend_gap:.2g}, and we allow {allowed:.2g}."
