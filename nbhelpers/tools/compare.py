@@ -74,8 +74,8 @@ class Comparison:
             except ValueError as error:
                 return Outcome(RESULTS, 1, error=f"It cannot be compared, because {error}.")
         if outcome and not outcome.status and (path := self._changed_input(outcome)):
-            error = f"{path} has changed since it ran."
-            return replace(outcome, status=1, outdated=True, error=error, results={})
+            reason = f"{path} has changed since it ran."
+            return replace(outcome, status=1, outdated=True, error=reason, results={})
         return outcome
 
     def _changed_input(self, outcome: Outcome) -> str | None:

@@ -159,7 +159,8 @@ def test_lesson_0_trains_on_the_file_that_the_reader_names():
 
 
 SHARE = "loss(labels, outputs) + sum(net.losses) / strategy.num_replicas_in_sync\n        gradients"
-MEAN = SHARE.replace("loss(labels, outputs)", "tf.reduce_mean(tf.square(outputs))")
+PLAIN_MEAN = "tf.reduce_mean(getattr(loss, 'call', loss)(labels, outputs))"
+MEAN = f"{PLAIN_MEAN} + sum(net.losses)\n        gradients"
 # The lesson, its text, the mistake that replaces it, and what the learner is told.
 MISTAKES = {
     "a mean for a sum": (2, 'demo.reduce("SUM"', 'demo.reduce("MEAN"', "should be 2760"),
