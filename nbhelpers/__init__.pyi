@@ -19,7 +19,6 @@ from nbhelpers.images.backbones import build_backbone as build_backbone
 from nbhelpers.images.sets import load_images as load_images
 from nbhelpers.lesson.comparison import compare_results as compare_results
 from nbhelpers.lesson.results import save_results as save_results
-from nbhelpers.lesson.settings import configure as configure
 from nbhelpers.lesson.settings import start as start
 from nbhelpers.lesson.timing import EpochTimer as EpochTimer
 from nbhelpers.lesson.timing import time_call as time_call

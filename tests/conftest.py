@@ -113,7 +113,7 @@ def loopback_only(monkeypatch):
 def configure(tmp_path):
     def configure(**given):
         defaults = {"device": "cpu", "preset": "quick", "output_dir": tmp_path}
-        return nbhelpers.configure("lesson", **defaults | given)
+        return nbhelpers.start("lesson", defaults | given)
 
     return configure
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from nbhelpers._errors import ParameterError, suggestion
-from nbhelpers.lesson.course import COMMON
+from nbhelpers.lesson.parameters import RUNTIME, plain
 
 HEADING = re.compile(r"# Parameters\n\w+ = ")  # Of the cell that papermill adds.
 failed_checks: dict[str, str] = {}  # The message of each cell that has not passed since it failed.
@@ -73,7 +73,7 @@ def injected_names(namespace: Mapping[str, Any]) -> list[str]:
     cells = namespace.get("In")
     for earlier, cell in itertools.pairwise(cells if isinstance(cells, list) else []):
         declared = _assigned_in(earlier)
-        if HEADING.match(cell) and set(declared).intersection(COMMON):
+        if HEADING.match(cell) and set(declared).intersection(RUNTIME):
             may_be_typed = HEADING.match(earlier) or os.getenv("JPY_SESSION_NAME")
             if may_be_typed and not _command_of("papermill"):  # Readers use that heading too.
                 break
@@ -81,6 +81,24 @@ def injected_names(namespace: Mapping[str, Any]) -> list[str]:
             check_names(names, list(dict.fromkeys(declared)))
             return names
     return []
+
+
+def declared_values(namespace: Mapping[str, Any]) -> dict[str, Any]:
+    """The variables that are annotated, or that papermill set."""
+    injected = injected_names(namespace)
+    for name in injected:
+        if isinstance(namespace.get(name), str) and namespace[name] == "None":
+            raise ParameterError(f"{name} is the text 'None'. In a YAML file, write null.")
+    names = [*namespace.get("__annotations__", {}), *injected]
+    return {name: plain(namespace[name]) for name in names if name in namespace}
+
+
+def refuse_if_written_for_jax(lesson: str) -> None:
+    """A copy of a JAX lesson that does not say so would get TensorFlow in silence."""
+    package = Path(__file__).parents[1]
+    for file in (folder / "notebooks" / f"{lesson}.ipynb" for folder in (package, package.parent)):
+        if file.is_file() and rb"backend=\"jax\"" in file.read_bytes():
+            raise ParameterError(f"{lesson} needs JAX. Copy the set-up cell of today's lesson.")
 
 
 def _assigned_in(cell: str) -> list[str]:

@@ -1,74 +1,80 @@
-"""The values that each lesson parameter accepts."""
+"""Checks of a notebook's parameters: those that the lessons share, and the types of the others."""
 
+import contextlib
+import os
+import typing
 from collections.abc import Mapping
 from typing import Any
 
-from nbhelpers import _checks
-from nbhelpers._checks import COUNT, FRACTION, RATE, TEXT, Rule, one_of, optional, require
-
-
-def _are_names(value: Any) -> bool:
-    return all(map(TEXT.accepts, value if isinstance(value, list) and value else [value]))
-
-
-# A form's text field cannot hold None, so for these an empty one stands for it.
-OPTIONAL_TEXT = (
-    *("model", "compare_with", "checkpoint_dir", "data", "id_feature", "labels", "id_column"),
-    *(
-        "label_column",
-        "splits",
-        "preflight_tpu",
-        "photo",
-        "text_file",
-        "pairs_file",
-        "group_column",
-        "model_file",
-    ),
+from nbhelpers._checks import (
+    BACKEND,
+    COUNT,
+    DEVICE,
+    RATE,
+    REPLICAS,
+    SEED,
+    TEXT,
+    Rule,
+    one_of,
+    optional,
+    require,
 )
-# Added after readers' notebooks began to pass `globals()`, where these may be anything.
-ONLY_BY_NAME = (
-    *("backend", "labels", "id_column", "label_column", "splits", "patience", "balance_classes"),
-    *("photo", "model_preset", "text_file", "preflight_method", "submission", "pairs_file"),
-    *("input_column", "target_columns", "task", "group_column", "folds", "model_file"),
-    "min_accuracy",
-)
+from nbhelpers._errors import ParameterError
+
+RUNTIME: dict[str, Any] = {
+    "backend": "auto",
+    "device": "auto",
+    "tpu_name": "local",
+    "replicas": 8,
+    "preset": "auto",
+    "seed": 0,
+    "output_dir": "outputs",
+}
+ACCURACY = Rule("a number from 0 to 1", lambda v: type(v) in (int, float) and 0 <= v <= 1)
 RULES = {
-    "backend": _checks.BACKEND,
-    "device": _checks.DEVICE,
+    "backend": BACKEND,
+    "device": DEVICE,
     "tpu_name": TEXT,
-    "replicas": _checks.REPLICAS,
+    "replicas": REPLICAS,
     "preset": one_of("auto", "quick", "full"),
-    "seed": _checks.SEED,
+    "seed": SEED,
     "output_dir": TEXT,
     "epochs": optional(COUNT),
     "steps_per_epoch": optional(COUNT),
     "batch_size": optional(COUNT),
     "learning_rate": optional(RATE),
     "steps_per_execution": optional(COUNT),
-    "target_accuracy": optional(FRACTION),
-    "min_accuracy": optional(
-        Rule("a number from 0 to 1", lambda v: type(v) in (int, float) and 0 <= v <= 1)
-    ),
-    "image_size": optional(_checks.IMAGE_SIZE),
-    "image_feature": TEXT,
-    "label_feature": TEXT,
-    "backbone_weights": TEXT,
-    "model_preset": TEXT,
-    "preflight_method": one_of("auto", "estimate", "compile"),
-    "submission": one_of("auto", "labels", "probabilities"),
-    "input_column": TEXT,
-    "target_columns": Rule("names, as text or a list", _are_names),
-    "task": one_of("class", "labels", "number"),
-    "folds": Rule("a whole number, 2 or more", lambda v: COUNT.accepts(v) and v > 1),
-    "patience": optional(COUNT),
-    "balance_classes": Rule("True or False", lambda value: isinstance(value, bool)),
-    **dict.fromkeys(OPTIONAL_TEXT, optional(TEXT)),
-    "splits": optional(Rule("text or a mapping", lambda v: TEXT.accepts(v) or isinstance(v, dict))),
+    "min_accuracy": optional(ACCURACY),
+}
+OPTIONAL_TEXT = ("model", "checkpoint_dir", "model_file")
+RULE_OF_TYPE: dict[Any, Rule] = {
+    int: Rule("a whole number", lambda value: type(value) is int),
+    float: Rule("a number", lambda value: type(value) in (int, float)),
+    bool: Rule("True or False", lambda value: type(value) is bool),
+    str: Rule("text", lambda value: isinstance(value, str)),
 }
 
 
 def check_parameters(values: Mapping[str, Any]) -> None:
-    """Refuse the first value that breaks its rule. Names without a rule are the reader's own."""
+    """Refuse the first value that breaks its rule. Names without a rule are the notebook's own."""
     for name, value in values.items():
         if name in RULES:
-            require(name, value, RULES[name])
+            require(name, plain(value, name in ("learning_rate", "min_accuracy")), RULES[name])
+
+
+def check_types(values: Mapping[str, Any], annotations: Mapping[str, Any]) -> None:
+    """Hold each value to its annotation, if that is a simple type or an `Optional` one."""
+    for name in values.keys() & annotations.keys():
+        for kind, rule in RULE_OF_TYPE.items():
+            may_be_none = annotations[name] == typing.Optional[kind]  # noqa: UP045
+            if annotations[name] is kind and values[name] is None:
+                raise ParameterError(f"{name} cannot be None. Give {rule.wanted}, or leave it out.")
+            if annotations[name] is kind or (may_be_none and values[name] is not None):
+                require(name, plain(values[name], kind is float), rule)
+
+
+def plain(value: Any, is_a_float: bool = False) -> Any:
+    if is_a_float and isinstance(value, str):
+        with contextlib.suppress(ValueError):  # papermill's YAML takes 1e-3 for text.
+            return float(value)
+    return os.fspath(value) if isinstance(value, os.PathLike) else value

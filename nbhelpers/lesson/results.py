@@ -4,28 +4,27 @@ import json
 import math
 import os
 import platform
-import statistics
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from nbhelpers import __version__
-from nbhelpers._errors import SetupError
+from nbhelpers._errors import ParameterError, SetupError
 from nbhelpers.lesson.comparison import FORMAT_VERSION
-from nbhelpers.lesson.notebook import failed_checks
+from nbhelpers.lesson.notebook import declared_values, failed_checks, injected_names
 from nbhelpers.lesson.settings import Settings, verdicts
 from nbhelpers.runtime.machine import installed_versions
 from nbhelpers.runtime.outputs import Outputs
 
 
 def save_results(
-    settings: Settings, plan: Any = None, data: Any = None, test: Any = None, **figures: Any
+    settings: Settings, *, data: Any = None, test: Sequence[float] = (), **figures: Any
 ) -> dict[str, Any]:
     """End a run: put the files of `settings.draft` in place, and write results.json beside them.
 
-    `test` is a (loss, accuracy, examples) score. `data` is a data set, or just its name. The figure
-    `history` may be Keras's, a `Run` or losses by step, and is stored by epoch.
+    `data` is a data set, or just its name. `test` is a (loss, accuracy, examples) score. The figure
+    `history` is Keras's, or a dict of lists by epoch. Others may be NumPy values or tensors.
     """
     settings.check_current()
     for message in failed_checks.values():
@@ -38,7 +37,7 @@ def save_results(
         "lesson": settings.lesson,
         "notebook": settings.notebook,
         "finished_at": datetime.now(UTC).isoformat(timespec="seconds"),
-        "parameters": _set_by_papermill(settings),
+        "parameters": _set_by_papermill(settings, figures),
         "backend": settings.backend,
         "device": settings.device,
         "chip": settings.chip,
@@ -47,8 +46,6 @@ def save_results(
         "exercises": {name: passed for name, (passed, _) in verdicts.items()},
         "exercise_verdicts": {name: said for name, (_, said) in verdicts.items()},
     }
-    if plan:
-        results |= vars(plan)
     if isinstance(data, str):
         results["data"] = data
     elif data:
@@ -56,11 +53,10 @@ def save_results(
     if test:
         results |= dict(zip(("test_loss", "test_accuracy", "test_examples"), test, strict=True))
     results |= figures
-    if plan and "steps" in figures:  # It may have stopped early, or resumed a longer run.
-        results["epochs"] = math.ceil(figures["steps"] / plan.steps_per_epoch)
-    history = figures.get("history")
-    if isinstance(history, Mapping) or hasattr(history, "logs") or hasattr(history, "history"):
-        results["history"] = _history_by_epoch(history, results.get("steps_per_epoch"))
+    if history := figures.get("history"):
+        results["history"] = getattr(history, "history", history)
+        if not all(isinstance(name, str) for name in results["history"]):
+            raise ParameterError('history must hold lists by epoch, as in {"loss": [0.9, 0.4]}.')
     results["versions"] = {
         "python": platform.python_version(),
         "nbhelpers": __version__,
@@ -71,15 +67,10 @@ def save_results(
     broken = [k for k, v in results.items() if isinstance(v, float) and not math.isfinite(v)]
     if broken:
         raise FloatingPointError(f"Not finite: {', '.join(broken)}. Try a lower learning_rate.")
+    texts = (each for each in declared_values(settings.namespace).values() if isinstance(each, str))
+    in_use = [Path(os.path.expanduser(text)).resolve() for text in texts]
     outputs = Outputs(settings.folder, settings.notebook)
-    given = {**settings.parameters, **settings.namespace}  # A live one may have changed.
-    texts = (given[name] for name in settings.parameters if isinstance(given[name], str))
     try:
-        for file, written in settings.leftovers.items():
-            is_old = file.exists() and file.stat().st_mtime_ns == written
-            if is_old and not (settings.draft / file.name).exists():
-                outputs.retire(file)
-        in_use = [Path(os.path.expanduser(text)).resolve() for text in texts]
         outputs.publish(json.dumps(results, indent=2) + "\n", in_use)
     except OSError as error:
         raise SetupError(
@@ -89,27 +80,15 @@ def save_results(
     return results
 
 
-def _set_by_papermill(settings: Settings) -> dict[str, Any]:
-    """Results get passed around, so a text of the reader's own is left out: it may be a token."""
-    given = {name: settings.namespace[name] for name in settings.injected if name != "output_dir"}
-    numbers = {name: value for name, value in given.items() if isinstance(value, int | float)}
-    return numbers | {name: value for name, value in settings.parameters.items() if name in given}
-
-
-def _history_by_epoch(history: Any, steps_per_epoch: int | None) -> dict[str, list[Any]]:
-    """Lists of equal length, from Keras's history, a `Run`, or a loop's losses by step."""
-    by_step = getattr(history, "logs", None) or getattr(history, "history", history)
-    if not isinstance(by_step, Mapping):  # A run that had nothing left to train.
-        return {}
-    if not steps_per_epoch or all(isinstance(key, str) for key in by_step):
-        return dict(by_step)
-    by_epoch: dict[int, list[Any]] = {}
-    for step, logs in by_step.items():
-        reports = by_epoch.setdefault(math.ceil(step / steps_per_epoch), [])
-        reports.append(logs if isinstance(logs, Mapping) else {"loss": logs})
-    means = {
-        name: [statistics.fmean(logs[name] for logs in reports) for reports in by_epoch.values()]
-        for reports in list(by_epoch.values())[:1]
-        for name in reports[0]
+def _set_by_papermill(settings: Settings, figures: Mapping[str, Any]) -> dict[str, Any]:
+    """Results get passed around, and a text may be a token. So only one that they show is kept."""
+    shown = [
+        each for each in (*settings.parameters.values(), *figures.values()) if type(each) is str
+    ]
+    names = (name for name in injected_names(settings.namespace) if name != "output_dir")
+    given = {name: settings.namespace[name] for name in names}
+    return {
+        name: value
+        for name, value in given.items()
+        if isinstance(value, int | float | None) or (isinstance(value, str) and value in shown)
     }
-    return {"epoch": list(by_epoch), **means}

@@ -1,32 +1,24 @@
-"""A lesson's parameters, checked and resolved."""
+"""A run's settings: its runtime's parameters, checked and resolved, and its folder."""
 
 import contextlib
 import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from nbhelpers import backends
-from nbhelpers._errors import ParameterError, SetupError, suggestion
+from nbhelpers._errors import ParameterError
 from nbhelpers.backends import devices
-from nbhelpers.lesson import course, notebook
+from nbhelpers.lesson import notebook
 from nbhelpers.lesson.comparison import read_results
-from nbhelpers.lesson.parameters import ONLY_BY_NAME, OPTIONAL_TEXT, RULES, check_parameters
+from nbhelpers.lesson.parameters import RUNTIME, check_parameters, check_types, plain
 from nbhelpers.runtime import environment, ownership
 from nbhelpers.runtime.machine import find_chip, inspect_machine
 from nbhelpers.runtime.outputs import PREVIOUS_RESULTS, RESULTS, Outputs
 from nbhelpers.runtime.setup import setup
 
-DEFAULTS: dict[str, Any] = {
-    "device": "auto",
-    "tpu_name": "local",
-    "replicas": 8,
-    "preset": "auto",
-    "seed": 0,
-    "output_dir": "outputs",
-}
 _owned: list[ownership.Claim] = []  # The latest output folder's, and no earlier one's.
 verdicts: dict[str, tuple[bool, str]] = {}  # Whether each exercise passed, and what it was told.
 
@@ -34,17 +26,14 @@ verdicts: dict[str, tuple[bool, str]] = {}  # Whether each exercise passed, and 
 @dataclass(frozen=True)
 class Settings:
     lesson: str
+    backend: str  # Never "auto".
     device: str  # Never "auto".
     preset: str  # Never "auto".
+    platform: str  # "Colab", "Kaggle", "TPU VM" or "local".
     folder: Path
-    parameters: dict[str, Any]  # As they were given.
-    backend: str = "tensorflow"  # Never "auto".
-    # What an earlier run left in the folder, and when it wrote each.
-    leftovers: Mapping[Path, int] = field(default_factory=dict, repr=False, compare=False)
-    namespace: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
-    live: tuple[str, ...] = field(default=(), repr=False, compare=False)  # These may change.
-    notebook: str = field(default="", repr=False, compare=False)  # Its file's name, if known.
-    injected: tuple[str, ...] = field(default=(), repr=False, compare=False)  # By papermill.
+    parameters: dict[str, Any]  # The runtime's, as they were given.
+    namespace: Mapping[str, Any] = field(repr=False, compare=False)
+    notebook: str = field(repr=False, compare=False)  # Its file's name, if that is known.
 
     @property
     def draft(self) -> Path:
@@ -53,15 +42,14 @@ class Settings:
         return draft
 
     def check_current(self) -> None:
-        """Refuse to go on with parameters that the notebook has changed since `start` read them."""
-        watched = (self.parameters.keys() & self.namespace).difference(self.live)
-        declared = {name: self.namespace[name] for name in watched}
-        for name, value in _plain(declared).items():
-            is_a_setting = RULES[name].accepts(value)  # And not, say, a reader's own `model`.
-            if is_a_setting and value != self.parameters[name]:
+        """Refuse to go on if the notebook has since asked for another runtime."""
+        for name in self.parameters.keys() - {"seed"}:  # A training cell reads that one itself.
+            before, now = self.parameters[name], plain(self.namespace.get(name))
+            if type(now) is type(before) and now != before:
+                restart = "Restart the kernel. " * (name in ("backend", "device", "tpu_name"))
                 raise ParameterError(
-                    f"{name} was {self.parameters[name]!r} when the set-up cell ran, and is now "
-                    f"{value!r}. Run the set-up cell again, and then every cell after it."
+                    f"{name} was {before!r} when the set-up cell ran, and is now {now!r}. "
+                    f"{restart}Run the set-up cell again, and then every cell after it."
                 )
 
     def connect(self) -> Any:
@@ -96,76 +84,51 @@ class Settings:
         return folder
 
 
-def start(lesson: str, namespace: Mapping[str, Any]) -> Settings:
-    """`setup` and `configure` in one, before TensorFlow, JAX or Keras is imported.
-
-    Of `namespace`, which is usually `globals()`, only the parameters that this lesson declares are
-    read. A notebook of another name has those of lesson 7.
-    """
-    needs = course.LESSONS.get(lesson, course.LESSONS["07_input_pipeline"])
-    declared = [*course.COMMON, *needs.parameters, *([] if needs.backend else ["backend"])]
-    values = DEFAULTS | _plain({name: namespace[name] for name in declared if name in namespace})
-    _begin_run(lesson, values["output_dir"])  # First, so that no failure leaves old results.
-    notebook.watch_checks(namespace)
-    injected = tuple(notebook.injected_names(namespace))
-    check_parameters(values)  # Before anything is installed.
-    for name in injected:
-        if name in RULES and values.get(name) == "None":
-            raise ParameterError(f"{name} is the text 'None'. In a YAML file, write null.")
-    for name in course.NUMBERS:
-        if name in needs.live and values.get(name, 0) is None:
-            raise ParameterError(
-                f"{name} cannot be None in {lesson}. Give a number, or leave it out."
-            )
-    backend, replicas = needs.backend or values.get("backend", "auto"), values["replicas"]
-    is_quickstart = lesson == "00_quickstart"  # Its program takes every device.
-    if is_quickstart:
-        os.environ["JAX_NUM_CPU_DEVICES"] = str(replicas)
-    setup(backend, values["device"], values["tpu_name"], tf_data=needs.tf_data, extras=needs.extras)
-    settings = configure(lesson, **values)
-    if settings.backend == "jax":  # Lessons take its devices directly, so check them now.
-        wanted = replicas if is_quickstart else max(replicas, environment.DEMONSTRATION_REPLICAS)
-        backends.current().require_cpu_devices(wanted, exactly=is_quickstart)
-    return replace(settings, namespace=namespace, live=needs.live, injected=injected)
-
-
-def configure(
-    lesson: str, namespace: Mapping[str, Any] | None = None, **parameters: Any
+def start(
+    lesson: str,
+    namespace: Mapping[str, Any],
+    *,
+    backend: str | None = None,
+    extras: Sequence[str] = (),
+    tf_data: bool = True,
+    on_jax: str | None = None,
+    spare_devices: bool = True,
 ) -> Settings:
-    """Check a lesson's parameters, choose the device and make the output folder.
+    """Prepare the runtime, choose the device and make the run's folder, before Keras is imported.
 
-    Pass the parameters by name. A `namespace`, such as `globals()`, also works, but then any
-    variable that shares a parameter's name is taken for one.
+    `namespace` is the notebook's `globals()`. Only the runtime's parameters are kept from it.
+    `backend` is for a lesson that has no such parameter. `extras` and `tf_data` are as for `setup`.
+    `on_jax` names the lesson to take where TensorFlow cannot drive the chip. With `spare_devices`,
+    JAX gets eight logical CPU devices for demonstrations, even if `replicas` is lower.
     """
-    for name in parameters.keys() - RULES:
-        raise ParameterError(f"No parameter is called {name!r}.{suggestion(name, RULES)}")
-    readable = RULES.keys() - ONLY_BY_NAME
-    found = {name: value for name, value in (namespace or {}).items() if name in readable}
-    values = _plain(DEFAULTS | found | parameters)
-    check_parameters(values)
-    backend = backends.name()
-    if values.get("backend", "auto") not in ("auto", backend):
-        raise SetupError(
-            f"backend={values['backend']!r}, but this process is set up for {backend}. Restart the "
-            "kernel, and pass backend to nbhelpers.setup()."
-        )
-    if any(str(value).startswith("gs://") for value in values.values()):
+    given = {name: plain(namespace.get(name, default)) for name, default in RUNTIME.items()}
+    given["backend"] = backend or given["backend"]
+    outputs = _begin_run(lesson, given["output_dir"])  # First, so that no failure leaves results.
+    notebook.watch_checks(namespace)
+    declared = notebook.declared_values(namespace)
+    check_parameters({**namespace, **given})  # Before anything is installed.
+    check_types(declared, namespace.get("__annotations__", {}))
+    if not backend and "backend" not in namespace:
+        notebook.refuse_if_written_for_jax(lesson)
+
+    device, tpu_name, replicas = given["device"], given["tpu_name"], given["replicas"]
+    if not spare_devices:
+        os.environ["JAX_NUM_CPU_DEVICES"] = str(replicas)
+    setup(given["backend"], device, tpu_name, tf_data=tf_data, extras=extras)
+    if any(str(value).startswith("gs://") for value in declared.values()):
         environment.allow_cloud_credentials()
-    outputs = _begin_run(lesson, values["output_dir"])
-    folder = outputs.folder
+    device = devices.choose_device(device, tpu_name, replicas, on_jax)
+    if backends.name() == "jax":  # Lessons take its devices directly, so check them now.
+        wanted = max(replicas, environment.DEMONSTRATION_REPLICAS) if spare_devices else replicas
+        backends.current().require_cpu_devices(wanted, exactly=not spare_devices)
+
+    folder, preset = outputs.folder, given["preset"]
     if folder.name != lesson and not os.getenv(ownership.RUN_FOLDER):
         print(f"Another notebook has used the folder {lesson}, so this one writes to {folder}.")
-
-    on_jax = course.JAX_COUNTERPARTS.get(lesson)
-    device = devices.choose_device(values["device"], values["tpu_name"], values["replicas"], on_jax)
-    preset = values["preset"]
     if preset == "auto":
         preset = "quick" if device == "cpu" else "full"
-    tables = folder / "predictions.csv", folder / "submission.csv"
-    leftovers = {file: file.stat().st_mtime_ns for file in tables if file.exists()}
-    return Settings(
-        folder.name, device, preset, folder, values, backend, leftovers, notebook=outputs.notebook
-    )
+    where = backends.name(), device, preset, inspect_machine().platform, folder
+    return Settings(folder.name, *where, given, namespace, outputs.notebook)
 
 
 def _begin_run(lesson: str, output_dir: str) -> Outputs:
@@ -209,15 +172,3 @@ def _notebook_in(folder: Path) -> str | None:
         with contextlib.suppress(ValueError):
             return read_results(folder / name).get("notebook")
     return None
-
-
-def _plain(values: dict[str, Any]) -> dict[str, Any]:
-    for name, value in values.items():
-        if isinstance(value, os.PathLike):
-            values[name] = os.fspath(value)
-        elif name in OPTIONAL_TEXT and isinstance(value, str) and not value:
-            values[name] = None
-        elif name in ("learning_rate", "min_accuracy") and isinstance(value, str):
-            with contextlib.suppress(ValueError):  # papermill's YAML takes 1e-3 for text.
-                values[name] = float(value)
-    return values

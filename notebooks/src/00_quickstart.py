@@ -36,7 +36,10 @@ from importlib import resources
 
 import nbhelpers
 
-settings = nbhelpers.start("00_quickstart", globals())  # Before Keras is imported.
+# Before Keras is imported.
+settings = nbhelpers.start(
+    "00_quickstart", globals(), backend="jax", tf_data=False, spare_devices=False
+)
 
 import keras
 
@@ -175,7 +178,9 @@ results = nbhelpers.save_results(
     settings,
     data=f"mnist ({source})",
     train_examples=len(x_train),
-    test=nbhelpers.score(logits, labels),
+    test_loss=-logits[np.arange(len(labels)), labels].mean(),
+    test_accuracy=np.mean(logits.argmax(axis=1) == labels),
+    test_examples=len(labels),
     model="quickstart",
     replicas=len(devices),
     batch_size=batch_size,

@@ -25,7 +25,8 @@ output_dir: str = "outputs"  # Results go in a subfolder named after the lesson
 # %% tags=["setup", "nbval-ignore-output"]
 import nbhelpers
 
-settings = nbhelpers.start("01_connect", globals())  # Before Keras is imported.
+# Before Keras is imported.
+settings = nbhelpers.start("01_connect", globals(), backend="tensorflow", on_jax="13_keras_on_jax")
 
 # %% [markdown]
 """

@@ -21,7 +21,10 @@ output_dir: str = "outputs"  # Results go in a subfolder named after the lesson
 # %% tags=["setup", "nbval-ignore-output"]
 import nbhelpers
 
-settings = nbhelpers.start("02_strategy", globals())  # Before Keras is imported.
+# Before Keras is imported.
+settings = nbhelpers.start(
+    "02_strategy", globals(), backend="tensorflow", on_jax="15_jax_custom_loop"
+)
 
 # %% [markdown]
 """

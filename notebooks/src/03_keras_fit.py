@@ -31,7 +31,10 @@ min_accuracy: Optional[float] = None  # The run fails below this validation accu
 # %% tags=["setup", "nbval-ignore-output"]
 import nbhelpers
 
-settings = nbhelpers.start("03_keras_fit", globals())  # Before Keras is imported.
+# Before Keras is imported.
+settings = nbhelpers.start(
+    "03_keras_fit", globals(), backend="tensorflow", on_jax="13_keras_on_jax"
+)
 if settings.preset == "full":
     nbhelpers.check_tfds("mnist")  # Offline, a download would go on trying for minutes.
 

@@ -30,7 +30,10 @@ min_accuracy: Optional[float] = None  # The run fails below this validation accu
 # %% tags=["setup", "nbval-ignore-output"]
 import nbhelpers
 
-settings = nbhelpers.start("04_custom_loop", globals())  # Before Keras is imported.
+# Before Keras is imported.
+settings = nbhelpers.start(
+    "04_custom_loop", globals(), backend="tensorflow", on_jax="15_jax_custom_loop"
+)
 if settings.preset == "full":
     nbhelpers.check_tfds("mnist")  # Offline, a download would go on trying for minutes.
 

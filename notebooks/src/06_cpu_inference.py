@@ -44,6 +44,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 
 import keras
 import numpy as np
@@ -130,13 +131,16 @@ else:
     batches = examples.shuffle(60_000, seed=seed).repeat().batch(size, drop_remainder=True)
     batches = batches.map(lambda images, digits: (tf.cast(images, tf.float32) / 255, digits))
     check_scaled(next(iter(batches))[0])
-    timer = nbhelpers.EpochTimer(size)  # A callback that times the steps.
+    ended = []  # To time the epochs after the first, which compiles.
+    clock = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda *_: ended.append(time.perf_counter())
+    )
     with strategy.scope():
         net = nbhelpers.build_model(model) if model else small_cnn()
         rate = keras.optimizers.schedules.CosineDecay(float(learning_rate), epochs * steps)
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
         net.compile(keras.optimizers.Adam(rate), loss, steps_per_execution=steps_in_a_call)
-        callbacks = [timer, keras.callbacks.TerminateOnNaN()]
+        callbacks = [clock, keras.callbacks.TerminateOnNaN()]
         options = {"shuffle": False, "callbacks": callbacks, "verbose": 2}
         history = net.fit(batches, epochs=epochs, steps_per_epoch=steps, **options).history
 
@@ -229,7 +233,7 @@ def check_agrees(name, logits, expected, tolerance=1e-4):
     gap = np.abs(np.asarray(logits) - expected).max()
     allowed = tolerance * max(np.abs(expected).max(), 1)
     assert gap < allowed, f"{name}: a logit is off by {gap:.2g}, and we allow {allowed:.2g}."
-    print(f"{name}: the answers agree to {tolerance}.")
+    print(f"{name}: the answers agree to {tolerance} of the largest logit.")
     return gap
 
 
@@ -303,12 +307,18 @@ with keras.device("cpu"):
     validation_logits, test_logits = logits_of(pixels), logits_of(x_test)
     check_agrees("Raw pixels", validation_logits, np.asarray(trained(scaled)), rounding)
 
-validation = nbhelpers.score(validation_logits, labels)  # Loss and accuracy, worked out in NumPy.
-assert validation.accuracy >= float(min_accuracy or 0), (
-    f"The validation accuracy is {validation.accuracy:.4f}, which is below min_accuracy={min_accuracy}."
+
+def score(logits, digits):
+    losses = keras.losses.sparse_categorical_crossentropy(digits, logits, from_logits=True)
+    return float(np.mean(losses)), float(np.mean(logits.argmax(axis=1) == digits))
+
+
+validation_loss, reached = score(validation_logits, labels)
+assert reached >= float(min_accuracy or 0), (
+    f"The validation accuracy is {reached:.4f}, which is below min_accuracy={min_accuracy}."
 )
-test = nbhelpers.score(test_logits, y_test)
-print("Test", test)
+test = score(test_logits, y_test)
+print(f"On {len(y_test):,} test images: loss {test[0]:.4f}, accuracy {test[1]:.4f}")
 nbhelpers.plots.confusion_matrix(y_test, test_logits.argmax(axis=1), list("0123456789"))
 
 # %% [markdown]
@@ -498,12 +508,14 @@ assert test, "The model that was trained last has not been scored. Run the cells
 figures = {"model": trained.name, "examples_per_second": None} | used
 if used["steps"]:
     figures |= {"optimizer": "Adam", "train_examples": len(y_train), "history": history}
-    figures["examples_per_second"] = timer.examples_per_second
-figures["validation_loss"], figures["validation_accuracy"], _ = validation
+    if len(ended) > 1:
+        figures["examples_per_second"] = size * steps / np.mean(np.diff(ended))
 results = nbhelpers.save_results(
     settings,
     data=source,
-    test=test,
+    test=(*test, len(y_test)),
+    validation_loss=validation_loss,
+    validation_accuracy=reached,
     **figures,
     fixed_batch_takes_one_image=takes_one_image,
     changed_by_raw_pixels=changed,

@@ -18,32 +18,37 @@ and Kaggle's TPUs that is JAX.
 """
 
 # %% tags=["parameters"]
-backend = "auto"  # tensorflow, jax or auto (JAX beside a TPU that TensorFlow cannot drive)
-device = "auto"  # auto, tpu, gpu or cpu
-tpu_name = "local"  # Or a Cloud TPU's name, or its grpc:// address
-replicas = 8  # Logical CPU devices, used when there is no accelerator
-preset = "auto"  # quick (a sample), full (all the data) or auto (full on an accelerator)
-seed = 0  # The same seed repeats a CPU run
-output_dir = "outputs"  # Results go in a subfolder named after the lesson
-preflight_method = "auto"  # For the last check: estimate, compile or auto (compile if possible)
+backend: str = "auto"  # tensorflow, jax or auto (JAX beside a TPU that TensorFlow cannot drive)
+device: str = "auto"  # auto, tpu, gpu or cpu
+tpu_name: str = "local"  # Or a Cloud TPU's name, or its grpc:// address
+replicas: int = 8  # Logical CPU devices, used when there is no accelerator
+preset: str = "auto"  # quick (a sample), full (all the data) or auto (full on an accelerator)
+seed: int = 0  # The same seed repeats a CPU run
+output_dir: str = "outputs"  # Results go in a subfolder named after the lesson
+preflight_method: str = "auto"  # For the last check: estimate, compile or auto (compile if able)
 
 # %% tags=["setup", "nbval-ignore-output"]
 import nbhelpers
 
 settings = nbhelpers.start("10_preflight", globals())  # Before Keras is imported.
+assert preflight_method in ("auto", "estimate", "compile"), (
+    f"preflight_method must be auto, estimate or compile, not {preflight_method!r}."
+)
 
 # %%
-from functools import partial
-
 import keras
 import matplotlib.pyplot as plt
 import numpy as np
+import tensorflow as tf
 from IPython.display import display
 from keras import layers
 
 import tpu_check
 
-preflight = partial(tpu_check.preflight, method="estimate")
+
+def preflight(*arguments, method="estimate", **options):
+    settings.check_current()  # Keras keeps its first backend, whatever the parameter now says.
+    return tpu_check.preflight(*arguments, method=method, **options)
 
 
 def classifier(shape, *body, accumulate=None):
@@ -108,7 +113,8 @@ Mend all three, and check again.
 # %% tags=["nbval-ignore-output"]
 def rotated_batches(size):
     rotate = layers.RandomRotation(0.05)
-    batches = nbhelpers.training_batches(images, labels, size, seed)  # A tf.data.Dataset.
+    examples = tf.data.Dataset.from_tensor_slices((images, labels))
+    batches = examples.repeat().batch(size, drop_remainder=True)
     return batches.map(lambda x, y: (rotate(x, training=True), y))
 
 
@@ -355,7 +361,7 @@ after `make compiler` in your clone of the course. Anywhere else it estimates. T
 """
 
 # %% tags=["nbval-ignore-output"]
-second = tpu_check.preflight(one_hidden_layer(1024), "v5e-8", 1024, method=preflight_method)
+second = preflight(one_hidden_layer(1024), "v5e-8", 1024, method=preflight_method)
 print(f"It {second.verdict}, and its memory was {second.evidence}.")
 
 # %% [markdown]

@@ -78,7 +78,8 @@ steps_per_execution = None  # Steps in one call to the device
 # %% tags=["setup", "nbval-ignore-output"]
 import nbhelpers
 
-settings = nbhelpers.start("13_keras_on_jax", globals())  # Before Keras is imported.
+# Before Keras is imported.
+settings = nbhelpers.start("13_keras_on_jax", globals(), backend="jax")
 
 # %%
 from dataclasses import replace

@@ -29,7 +29,8 @@ steps_per_execution = None  # Steps in one call to the device
 # %% tags=["setup", "nbval-ignore-output"]
 import nbhelpers
 
-settings = nbhelpers.start("15_jax_custom_loop", globals())  # Before Keras is imported.
+# Before Keras is imported.
+settings = nbhelpers.start("15_jax_custom_loop", globals(), backend="jax")
 
 # %%
 import time

@@ -21,21 +21,24 @@ never run it on a TPU.
 """
 
 # %% tags=["parameters"]
-device = "auto"  # auto, tpu, gpu or cpu
-tpu_name = "local"  # JAX only drives the chips of the machine that it runs on
-replicas = 8  # Logical CPU devices, used when there is no accelerator
-preset = "auto"  # quick (a sample), full (all the data) or auto (full on an accelerator)
-seed = 0  # The same seed repeats a CPU run
-output_dir = "outputs"  # Results go in a subfolder named after the lesson
-epochs = None  # None is 4 for the quick preset, and 20 for the full one
-steps_per_epoch = None  # Optimizer updates in an epoch; None is 40, or 200 for the full preset
-batch_size = None  # The global batch, shared among the devices; None is 32
-learning_rate = None  # The optimizer's step size; None is 0.003
+from typing import Optional
+
+device: str = "auto"  # auto, tpu, gpu or cpu
+tpu_name: str = "local"  # JAX only drives the chips of the machine that it runs on
+replicas: int = 8  # Logical CPU devices, used when there is no accelerator
+preset: str = "auto"  # quick (a sample), full (all the data) or auto (full on an accelerator)
+seed: int = 0  # The same seed repeats a CPU run
+output_dir: str = "outputs"  # Results go in a subfolder named after the lesson
+epochs: Optional[int] = None  # None is 4 for the quick preset, and 20 for the full one
+steps_per_epoch: Optional[int] = None  # Updates in an epoch; None is 40, or 200 for full
+batch_size: Optional[int] = None  # The global batch, shared among the devices; None is 32
+learning_rate: Optional[float] = None  # The optimizer's step size; None is 0.003
 
 # %% tags=["setup", "nbval-ignore-output"]
 import nbhelpers
 
-settings = nbhelpers.start("16_sharded_transformer", globals())  # Before Keras is imported.
+# Before Keras is imported.
+settings = nbhelpers.start("16_sharded_transformer", globals(), backend="jax", extras=["orbax"])
 
 # %% [markdown]
 """

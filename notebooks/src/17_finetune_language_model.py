@@ -17,23 +17,28 @@ never run it on a TPU.
 """
 
 # %% tags=["parameters"]
-device = "auto"  # auto, tpu, gpu or cpu
-tpu_name = "local"  # JAX only drives the chips of the machine that it runs on
-replicas = 8  # Logical CPU devices, used when there is no accelerator
-preset = "auto"  # quick (a sample), full (all the data) or auto (full on an accelerator)
-seed = 0  # The same seed repeats a CPU run
-output_dir = "outputs"  # Results go in a subfolder named after the lesson
-model_preset = "hf://distilbert/distilgpt2"  # Any KerasHub causal model, or a folder with one
-text_file = None  # A UTF-8 text file of yours to learn from; None takes the IMDB reviews
-epochs = None  # None is 2 for the quick preset, and 5 for the full one
-steps_per_epoch = None  # Optimizer updates in an epoch; None is 8, or 200 for the full preset
-batch_size = None  # The global batch, shared among the devices; None is 8
-learning_rate = None  # The optimizer's step size; None is 0.003
+from typing import Optional
+
+device: str = "auto"  # auto, tpu, gpu or cpu
+tpu_name: str = "local"  # JAX only drives the chips of the machine that it runs on
+replicas: int = 8  # Logical CPU devices, used when there is no accelerator
+preset: str = "auto"  # quick (a sample), full (all the data) or auto (full on an accelerator)
+seed: int = 0  # The same seed repeats a CPU run
+output_dir: str = "outputs"  # Results go in a subfolder named after the lesson
+model_preset: str = "hf://distilbert/distilgpt2"  # Any KerasHub causal model, or a folder with one
+text_file: Optional[str] = None  # Your UTF-8 text file to learn from; None takes IMDB's reviews
+epochs: Optional[int] = None  # None is 2 for the quick preset, and 5 for the full one
+steps_per_epoch: Optional[int] = None  # Updates in an epoch; None is 8, or 200 for full
+batch_size: Optional[int] = None  # The global batch, shared among the devices; None is 8
+learning_rate: Optional[float] = None  # The optimizer's step size; None is 0.003
 
 # %% tags=["setup", "nbval-ignore-output"]
 import nbhelpers
 
-settings = nbhelpers.start("17_finetune_language_model", globals())  # Before Keras is imported.
+# Before Keras is imported.
+settings = nbhelpers.start(
+    "17_finetune_language_model", globals(), backend="jax", extras=["keras_hub"]
+)
 
 # %% [markdown]
 """

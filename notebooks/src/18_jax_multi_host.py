@@ -16,20 +16,23 @@ never run it on a TPU.
 """
 
 # %% tags=["parameters"]
-device = "cpu"  # Unused here: the hosts are processes on the CPU
-tpu_name = "local"  # JAX only drives the chips of the machine that it runs on
-replicas = 8  # Unused here: the job always has eight devices
-preset = "quick"  # quick (a sample) or full (all the data)
-seed = 0  # The same seed repeats a CPU run
-output_dir = "outputs"  # Results go in a subfolder named after the lesson
-epochs = None  # Passes over the data; None is 3
-batch_size = None  # The global batch, shared among the hosts; None is 128
-learning_rate = None  # The optimizer's step size; None is 0.1
+from typing import Optional
+
+device: str = "cpu"  # Unused here: the hosts are processes on the CPU
+tpu_name: str = "local"  # JAX only drives the chips of the machine that it runs on
+replicas: int = 8  # Unused here: the job always has eight devices
+preset: str = "quick"  # quick (a sample) or full (all the data)
+seed: int = 0  # The same seed repeats a CPU run
+output_dir: str = "outputs"  # Results go in a subfolder named after the lesson
+epochs: Optional[int] = None  # Passes over the data; None is 3
+batch_size: Optional[int] = None  # The global batch, shared among the hosts; None is 128
+learning_rate: Optional[float] = None  # The optimizer's step size; None is 0.1
 
 # %% tags=["setup", "nbval-ignore-output"]
 import nbhelpers
 
-settings = nbhelpers.start("18_jax_multi_host", globals())  # Before Keras is imported.
+# Before Keras is imported.
+settings = nbhelpers.start("18_jax_multi_host", globals(), backend="jax", extras=["orbax"])
 
 # %% [markdown]
 """
@@ -363,8 +366,10 @@ nbhelpers.plots.lines(
 
 final = model_in(together)
 with keras.device("cpu:0"):
-    test = nbhelpers.score(np.asarray(final(mnist.x_test)), mnist.y_test)
-print("Test", test)
+    logits = np.asarray(final(mnist.x_test))
+    losses = keras.losses.sparse_categorical_crossentropy(mnist.y_test, logits, from_logits=True)
+test_loss, test_accuracy = np.mean(losses), np.mean(logits.argmax(axis=1) == mnist.y_test)
+print(f"On {len(logits):,} test images: loss {test_loss:.4f}, accuracy {test_accuracy:.4f}")
 
 taken = int(final.optimizer.iterations)
 assert taken == total, f"The job took {taken} steps in all, and not {total}."
@@ -495,18 +500,20 @@ Next: [19. Why is it slow?](19_why_is_it_slow.ipynb)
 
 # %% tags=["bookkeeping", "nbval-ignore-output"]
 # Bookkeeping: put this run's files in place, and its figures in results.json.
+by_epoch = {}
+for step, value in (curves["before the kill"] | curves["after resuming"]).items():
+    by_epoch.setdefault((step - 1) // steps_in_a_pass + 1, []).append(value)
 results = nbhelpers.save_results(
     settings,
-    None,
-    mnist,
-    test,
+    data=mnist,
+    test=(test_loss, test_accuracy, len(logits)),
     device="cpu",
     chip=None,
     replicas=8,
     model="mlp",
     steps=final.optimizer.iterations.numpy(),
     steps_per_epoch=steps_in_a_pass,
-    history=curves["before the kill"] | curves["after resuming"],
+    history={"epoch": list(by_epoch), "loss": [np.mean(each) for each in by_epoch.values()]},
     early_weight_gap=gap,
     checkpoint_writers=len(writers),
     seconds_to_stop=seconds_to_stop,

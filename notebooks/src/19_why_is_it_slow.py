@@ -17,17 +17,20 @@ never run it on a TPU.
 """
 
 # %% tags=["parameters"]
-device = "auto"  # auto, tpu, gpu or cpu
-tpu_name = "local"  # JAX only drives the chips of the machine that it runs on
-replicas = 8  # Logical CPU devices, used when there is no accelerator
-preset = "auto"  # quick (the sample, if it is installed), full (a download) or auto
-seed = 0  # The same seed repeats a CPU run
-output_dir = "outputs"  # Results go in a subfolder named after the lesson
+device: str = "auto"  # auto, tpu, gpu or cpu
+tpu_name: str = "local"  # JAX only drives the chips of the machine that it runs on
+replicas: int = 8  # Logical CPU devices, used when there is no accelerator
+preset: str = "auto"  # quick (the sample, if it is installed), full (a download) or auto
+seed: int = 0  # The same seed repeats a CPU run
+output_dir: str = "outputs"  # Results go in a subfolder named after the lesson
 
 # %% tags=["setup", "nbval-ignore-output"]
 import nbhelpers
 
-settings = nbhelpers.start("19_why_is_it_slow", globals())  # Before Keras is imported.
+# Before Keras is imported.
+settings = nbhelpers.start(
+    "19_why_is_it_slow", globals(), backend="jax", extras=["grain"], tf_data=False
+)
 
 # %%
 import contextlib

@@ -16,24 +16,27 @@ never run it on a TPU.
 """
 
 # %% tags=["parameters"]
-device = "auto"  # auto, tpu, gpu or cpu
-tpu_name = "local"  # JAX only drives the chips of the machine that it runs on
-replicas = 1  # Logical CPU devices, without an accelerator; each holds the whole model
-preset = "auto"  # quick (a short run), full or auto (full on an accelerator)
-seed = 0  # The same seed repeats a CPU run
-output_dir = "outputs"  # Results go in a subfolder named after the lesson
-model_preset = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"  # A KerasHub chat model
-pairs_file = None  # Your .jsonl or .csv file; None makes pairs from the IMDB reviews
-checkpoint_dir = None  # Where to save and resume; None makes a new folder
-epochs = None  # None is 2; there is a checkpoint after each
-steps_per_epoch = None  # None is 6 for the quick preset, and a pass over the pairs for full
-batch_size = None  # The global batch, shared among the devices; None is 8
-learning_rate = None  # The optimizer's step size; None is 0.003
+from typing import Optional
+
+device: str = "auto"  # auto, tpu, gpu or cpu
+tpu_name: str = "local"  # JAX only drives the chips of the machine that it runs on
+replicas: int = 1  # Logical CPU devices, without an accelerator; each holds the whole model
+preset: str = "auto"  # quick (a short run), full or auto (full on an accelerator)
+seed: int = 0  # The same seed repeats a CPU run
+output_dir: str = "outputs"  # Results go in a subfolder named after the lesson
+model_preset: str = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"  # A KerasHub chat model
+pairs_file: Optional[str] = None  # Your .jsonl or .csv file; None makes pairs from the IMDB reviews
+checkpoint_dir: Optional[str] = None  # Where to save and resume; None makes a new folder
+epochs: Optional[int] = None  # None is 2; there is a checkpoint after each
+steps_per_epoch: Optional[int] = None  # None is 6 for quick, and a whole pass for full
+batch_size: Optional[int] = None  # The global batch, shared among the devices; None is 8
+learning_rate: Optional[float] = None  # The optimizer's step size; None is 0.003
 
 # %% tags=["setup", "nbval-ignore-output"]
 import nbhelpers
 
-settings = nbhelpers.start("21_instruction_tuning", globals())  # Before Keras is imported.
+# Before Keras is imported.
+settings = nbhelpers.start("21_instruction_tuning", globals(), backend="jax", extras=["keras_hub"])
 
 # %% [markdown]
 """

@@ -24,29 +24,41 @@ never run it on a TPU.
 """
 
 # %% tags=["parameters"]
-device = "auto"  # auto, tpu, gpu or cpu
-tpu_name = "local"  # JAX only drives the chips of the machine that it runs on
-replicas = 1  # Logical CPU devices, without an accelerator; each holds the whole model
-preset = "auto"  # quick (short texts, small images), full or auto (full on an accelerator)
-seed = 0  # The same seed repeats a CPU run
-output_dir = "outputs"  # Results go in a subfolder named after the lesson
-data = None  # The folder with the three files; None makes one from the IMDB reviews
-model_preset = "hf://sentence-transformers/all-MiniLM-L6-v2"  # For texts or for images
-input_column = "review"  # The column with the text, or with the image's file name
-target_columns = "sentiment"  # What to predict; put commas between several
-task = "class"  # class (one of several), labels (any of several) or number
-group_column = None  # Rows that share this, such as a patient, stay in one fold
-folds = 3  # How many models to train
-submission = "auto"  # labels, probabilities, or auto, which goes by the sample's values
-epochs = None  # For each fold; None is 2, or 3 for the full preset
-batch_size = None  # The global batch, shared among the devices; None is 16, or 64 for full
-learning_rate = None  # The highest; None suits the kind of model
-min_accuracy = None  # If the score is accuracy, the run fails below this one, such as 0.7
+from typing import Optional, Union
+
+device: str = "auto"  # auto, tpu, gpu or cpu
+tpu_name: str = "local"  # JAX only drives the chips of the machine that it runs on
+replicas: int = 1  # Logical CPU devices, without an accelerator; each holds the whole model
+preset: str = "auto"  # quick (short texts, small images), full or auto (full on an accelerator)
+seed: int = 0  # The same seed repeats a CPU run
+output_dir: str = "outputs"  # Results go in a subfolder named after the lesson
+data: Optional[str] = None  # The folder with the three files; None makes one from the IMDB reviews
+model_preset: str = "hf://sentence-transformers/all-MiniLM-L6-v2"  # For texts or for images
+input_column: str = "review"  # The column with the text, or with the image's file name
+target_columns: Union[str, list] = "sentiment"  # What to predict; put commas between several
+task: str = "class"  # class (one of several), labels (any of several) or number
+group_column: Optional[str] = None  # Rows that share this, such as a patient, stay in one fold
+folds: int = 3  # How many models to train
+submission: str = "auto"  # labels, probabilities, or auto, which goes by the sample's values
+epochs: Optional[int] = None  # For each fold; None is 2, or 3 for the full preset
+batch_size: Optional[int] = None  # The global batch; None is 16, or 64 for full
+learning_rate: Optional[float] = None  # The highest; None suits the kind of model
+min_accuracy: Optional[float] = None  # If the score is accuracy, the run fails below this one
 
 # %% tags=["setup", "nbval-ignore-output"]
 import nbhelpers
 
-settings = nbhelpers.start("22_competition", globals())  # Before Keras is imported.
+# Before Keras is imported.
+settings = nbhelpers.start(
+    "22_competition", globals(), backend="jax", extras=["keras_hub", "sklearn"]
+)
+for name, value, choices in (
+    ("task", task, ("class", "labels", "number")),
+    ("submission", submission, ("auto", "labels", "probabilities")),
+):
+    assert value in choices, f"{name} must be one of {', '.join(choices)}, not {value!r}."
+assert folds >= 2, f"folds must be 2 or more, not {folds}."
+assert isinstance(target_columns, str | list) and target_columns, "Name the target_columns."
 
 # %% [markdown]
 """
