@@ -11,8 +11,6 @@ from nbhelpers._preflight import preflight as preflight
 from nbhelpers._preflight import stored_preflights as stored_preflights
 from nbhelpers.backends.devices import connect as connect
 from nbhelpers.backends.devices import cpu_strategy as cpu_strategy
-from nbhelpers.data.batches import evaluation_batches as evaluation_batches
-from nbhelpers.data.batches import training_batches as training_batches
 from nbhelpers.data.datasets import check_tfds as check_tfds
 from nbhelpers.data.datasets import load_data as load_data
 from nbhelpers.images.backbones import build_backbone as build_backbone
@@ -26,13 +24,9 @@ from nbhelpers.runtime.network import check_preset as check_preset
 from nbhelpers.runtime.processes import start_processes as start_processes
 from nbhelpers.runtime.setup import setup as setup
 from nbhelpers.training.checkpoints import Checkpoints as Checkpoints
-from nbhelpers.training.loop import train as train
 from nbhelpers.training.models import build_model as build_model
 from nbhelpers.training.optimizer import FusedAdam as FusedAdam
-from nbhelpers.training.plan import plan_training as plan_training
-from nbhelpers.training.prediction import predict as predict
 from nbhelpers.training.scoring import largest_difference as largest_difference
-from nbhelpers.training.scoring import score as score
 
 __version__: str
 __all__: list[str]

@@ -26,18 +26,12 @@ def all_layers(model: Any) -> list[Any]:
     return list(_private(model, "_flatten_layers")())
 
 
-def build_for_training(model: Any, batch: Any) -> None:
-    """What `fit` calls to make the variables of the model, its loss, metrics and optimizer."""
-    _private(model, "_symbolic_build")(data_batch=batch)
+def inner_layers(layer: Any) -> list[Any]:
+    return list(_private(layer, "_flatten_layers")(include_self=False, recursive=False))
 
 
 def optimized_variables(optimizer: Any) -> list[Any]:
     return list(_private(optimizer, "_trainable_variables"))
-
-
-def adam_averages(optimizer: Any, variable: Any) -> tuple[Any, Any]:
-    index = _private(optimizer, "_get_variable_index")(variable)
-    return _private(optimizer, "_momentums")[index], _private(optimizer, "_velocities")[index]
 
 
 def callbacks_of_running_fit() -> list[Any] | None:

@@ -8,7 +8,6 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from nbhelpers import backends
 from nbhelpers._errors import CheckpointError
 from nbhelpers._internals import optimized_variables
 from nbhelpers.training.optimizer import FusedAdam
@@ -74,9 +73,26 @@ def describe_optimizer(model: Any, optimizer: Any) -> tuple[str, list[int]]:
 
 
 def build_optimizer(model: Any, optimizer: Any, weights: list[Any]) -> None:
-    if not optimizer.built:
-        with backends.current().strategy_of(model).scope():
-            optimizer.build(weights)
+    """On the devices that hold the model, which need not be the default ones."""
+    if optimizer.built:
+        return
+    if keras.backend.backend() == "jax":
+        sharding = model.weights[0].value.sharding
+        devices = sharding.mesh.devices.flat if hasattr(sharding, "mesh") else sharding.device_set
+        strategy = keras.distribution.DataParallel(devices=list(devices))
+    else:
+        strategy = model.distribute_strategy
+    with strategy.scope():
+        optimizer.build(weights)
+
+
+def is_chief(model: Any) -> bool:
+    """Whether this process is the one that writes, of all those that train the model."""
+    if keras.backend.backend() == "jax":
+        import jax
+
+        return bool(jax.process_index() == 0)
+    return bool(model.distribute_strategy.extended.should_checkpoint)
 
 
 def learning_rates(optimizers: dict[str, Any], only_constant: bool = False) -> dict[str, float]:

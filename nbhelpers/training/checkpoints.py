@@ -9,13 +9,13 @@ from typing import Any
 import keras
 import numpy as np
 
-from nbhelpers import backends
 from nbhelpers._checks import COUNT, require
 from nbhelpers._errors import CheckpointError
 from nbhelpers._internals import all_layers, callbacks_of_running_fit
 from nbhelpers.lesson.optimizers import optimizers_in, steps_since, update_counts
 from nbhelpers.runtime.ownership import say
 from nbhelpers.training import checkpoint_state as state
+from nbhelpers.training.checkpoint_configuration import configuration_of, first_change
 from nbhelpers.training.checkpoint_files import CheckpointFolder
 
 # Callbacks by the name of their own class, since a subclass may keep anything.
@@ -30,6 +30,7 @@ class Checkpoints(keras.callbacks.Callback):
     """Saves and restores a compiled model's weights, optimizers and step.
 
     `settings` are plain values that a resumed run must share, such as the seed and batch size.
+    After `restore`, the attribute holds only those that the run recorded when it began.
     Among the callbacks of `fit`, it saves after each epoch and keeps `history` across restarts.
     List it after the `callbacks` given here, whose patience and best figures it then keeps too.
     `save_frozen=False` leaves out the weights that are frozen now, until their values change.
@@ -57,8 +58,8 @@ class Checkpoints(keras.callbacks.Callback):
         self.history: dict[str, list[Any]] = {}
         self.stopped_early = False  # Whether these callbacks ended the run that was restored.
         self._net, self._files = model, CheckpointFolder(self.folder, keep)
-        self._is_chief = backends.current().is_chief(model)
-        self._settings = json.loads(json.dumps(settings))
+        self._is_chief = state.is_chief(model)
+        self.settings = json.loads(json.dumps(settings))
         self._described = list(dict.fromkeys(map(_describe_callback, callbacks)))
         self._callbacks: dict[str, Any] = {}
         for callback in filter(_has_state, callbacks):
@@ -83,6 +84,8 @@ class Checkpoints(keras.callbacks.Callback):
         saved, ours = manifest["identity"], self._identity(frozen)
         same_phase = saved.get("trained_weights") in (None, ours["trained_weights"])
         self._check_identity(saved, ours, () if same_phase else ("optimizer", "trained_weights"))
+        if same_phase and (change := first_change(manifest.get("configuration", {}), self._net)):
+            raise self._files.refusal(f"belong to another run: {change}", "Change that back")
         if state.fingerprints(self._net, frozen) != frozen:
             raise self._files.refusal("leave out other frozen weights", "Load the original ones")
         weights = self._net.weights
@@ -98,6 +101,7 @@ class Checkpoints(keras.callbacks.Callback):
         # What was stored may have been trained, and then a new model lacks it even if it is frozen.
         self._frozen = frozen if self._frozen else {}
         self.history = manifest.get("history", {})
+        self.settings = {name: value for name, value in self.settings.items() if name in saved}
         self._latest = int(manifest["step"])
         return self._latest
 
@@ -127,6 +131,7 @@ class Checkpoints(keras.callbacks.Callback):
         manifest = {
             "step": step,
             "identity": identity,
+            "configuration": configuration_of(model),
             "left_out": list(left_out.items()),
             "other_optimizers": described,
             "learning_rates": state.learning_rates(optimizers),
@@ -177,7 +182,7 @@ class Checkpoints(keras.callbacks.Callback):
         if not math.isfinite(figures.get("loss", 0)):  # Saving would push out the sound ones.
             raise FloatingPointError(
                 f"The loss is {figures['loss']} in epoch {epoch + 1}, which was not saved. "
-                + backends.divergence_advice(self._net)
+                "Lower the learning rate, and check the range of the labels and inputs."
             )
         steps, trained = self.params["steps"], steps_since(self._counts, self.model)
         if self.model.stop_training and 0 < trained < steps:
@@ -215,7 +220,7 @@ class Checkpoints(keras.callbacks.Callback):
             "model": [*state.describe_layers(model), *left_out],
             "optimizer": [algorithm, len(model.optimizer.variables)],
             "trained_weights": trained,
-            **self._settings,
+            **self.settings,
         }
 
     def _check_identity(self, saved: Any, here: dict[str, Any], free: Sequence[str]) -> None:

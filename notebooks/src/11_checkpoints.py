@@ -5,57 +5,99 @@
 Free TPU runtimes are cut off without warning. If yours dies in the middle of a step, or of a
 save, can you carry on as though nothing had happened?
 
-You can, if you keep a **checkpoint**: a saved state of the run to go on from. You will resume `fit` with
-one Keras callback, and see what an exact resume needs beyond it. Then you will kill a real training
-process, resume it, and compare its weights with an uninterrupted run's. The `quick` preset takes about
-a minute on a CPU. On the JAX shortcut, set `backend` to `"jax"`.
+You can, if you keep a **checkpoint**, which is a saved state of the run. You will resume `fit` with
+one Keras callback, and see what an exact resume needs beyond it. Then you will write that in plain Keras, kill a real training
+process, and compare its resumed weights with an unbroken run's. On a CPU that takes about
+a minute. On the JAX shortcut, set `backend` to `"jax"`.
 """
 
 # %% tags=["parameters"]
-backend = "auto"  # tensorflow, jax or auto (JAX beside a TPU that TensorFlow cannot drive)
-device = "auto"  # auto, tpu, gpu or cpu
-tpu_name = "local"  # Or a Cloud TPU's name, or its grpc:// address
-replicas = 8  # Logical CPU devices, used when there is no accelerator
-preset = "auto"  # quick (a sample), full (all the data) or auto (full on an accelerator)
-seed = 0  # The same seed repeats a CPU run
-output_dir = "outputs"  # Results go in a subfolder named after the lesson
-model = None  # small_cnn, mlp or wide_cnn; None takes the preset's
-epochs = None  # None takes the model's default, here and below
-steps_per_epoch = None  # Optimizer updates in an epoch
-batch_size = None  # The global batch, shared among the replicas
-learning_rate = None  # The optimizer's step size
-steps_per_execution = None  # Steps in one call to the device
-checkpoint_dir = None  # A folder, on Drive or gs://, to save in and resume from; None starts anew
+from typing import Optional
+
+backend: str = "auto"  # tensorflow, jax or auto (JAX beside a TPU that TensorFlow cannot drive)
+device: str = "auto"  # auto, tpu, gpu or cpu
+tpu_name: str = "local"  # Or a Cloud TPU's name, or its grpc:// address
+replicas: int = 8  # Logical CPU devices, used when there is no accelerator
+preset: str = "auto"  # quick (a sample), full (all the data) or auto (full on an accelerator)
+seed: int = 0  # The same seed repeats a CPU run
+output_dir: str = "outputs"  # Results go in a subfolder named after the lesson
+model: Optional[str] = None  # None is the model on this page. Or name mlp or wide_cnn
+epochs: int = 3  # Rounds of training, with a checkpoint after each
+steps_per_epoch: Optional[int] = None  # None is one pass over the training examples
+batch_size: Optional[int] = None  # The global batch. None is 128 a replica, or 256 in all on a CPU
+learning_rate: float = 0.003  # The optimizer's rate, which stays the same
+steps_per_execution: Optional[int] = None  # The most steps in a call. None is 50, or 1 on a CPU
+min_accuracy: Optional[float] = None  # The run fails below this validation accuracy, such as 0.95
+checkpoint_dir: Optional[str] = None  # A folder to save in and resume from. None makes a new one
 
 # %% tags=["setup", "nbval-ignore-output"]
 import nbhelpers
 
 settings = nbhelpers.start("11_checkpoints", globals())  # Before Keras is imported.
+if settings.preset == "full":
+    nbhelpers.check_tfds("mnist")  # Offline, a download would go on trying for minutes.
 
-# %%
+# %% tags=["connect"]
 import contextlib
-import shutil
+import inspect
+import time
 from functools import partial
 
 import keras
+import numpy as np
 import tensorflow as tf
+from keras import layers
 
 strategy = settings.connect()
+one_cpu = nbhelpers.cpu_strategy(1)  # For our trials.
 
-# %%
-mnist = nbhelpers.load_data("mnist", settings.preset)
-plan = nbhelpers.plan_training(settings, mnist, strategy.num_replicas_in_sync, for_fit=False)
-print(mnist, plan, sep="\n")
+# %% [markdown]
+"""
+We use the digits and the small network of lessons 3 and 13. An optimizer makes its variables at its first step. We
+`build` it at once, because a checkpoint cannot be loaded into variables that do not exist yet.
+"""
+
+# %% tags=["loading"]
+if settings.preset == "full":
+    import tensorflow_datasets as tfds
+
+    splits = tfds.load("mnist", split=["train", "test"], as_supervised=True, batch_size=-1)
+    (x_train, y_train), (x_test, y_test) = tfds.as_numpy(splits)
+    source = "mnist (TFDS)"
+else:
+    sample = nbhelpers.load_data("mnist")
+    x_train, y_train, x_test, y_test = sample.x_train, sample.y_train, sample.x_test, sample.y_test
+    source = sample.label
+print(f"{source}: {len(x_train):,} training images, and {len(x_test):,} test images")
 
 
-def new_model(strategy, name=plan.model):
-    keras.utils.set_random_seed(seed)
-    with strategy.scope():
-        net = nbhelpers.build_model(name)
-        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-        net.compile(plan.new_optimizer(), loss)
-        net.optimizer.build(net.trainable_variables)  # Its state must exist to be restored.
+# %% tags=["model"]
+def small_cnn():
+    return keras.Sequential(
+        [
+            keras.Input((28, 28, 1)),
+            layers.Conv2D(16, 3, activation="relu"),
+            layers.MaxPooling2D(),
+            layers.Conv2D(32, 3, activation="relu"),
+            layers.MaxPooling2D(),
+            layers.Flatten(),
+            layers.Dense(128, activation="relu"),
+            layers.Dense(10, dtype="float32"),  # Logits: a score for each digit, with no softmax.
+        ],
+        name="small_cnn",
+    )
+
+
+def compiled(net, optimizer, **options):
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    net.compile(optimizer, loss, **options)
+    optimizer.build(net.trainable_variables)
     return net
+
+
+def trial_model():
+    keras.utils.set_random_seed(0)
+    return compiled(small_cnn(), keras.optimizers.Adam())
 
 
 # %% [markdown]
@@ -68,25 +110,20 @@ the start of the third. A few steps on one CPU device are enough to show it.
 """
 
 
-# %%
+# %% tags=["backup"]
 def lose_the_runtime(epoch, logs):
     if epoch == 2:
         raise InterruptedError
 
 
 def fit_with_backup(*other_callbacks):
+    callbacks = [keras.callbacks.BackupAndRestore(str(backup)), *other_callbacks]
     with one_cpu.scope():  # On JAX, fit splits its batches by the scope that it is called in.
-        return new_model(one_cpu, "small_cnn").fit(
-            nbhelpers.training_batches(mnist.x_train, mnist.y_train, 32, seed),
-            epochs=4,
-            steps_per_epoch=5,
-            shuffle=False,
-            callbacks=[keras.callbacks.BackupAndRestore(str(backup)), *other_callbacks],
-            verbose=0,
-        )
+        x, y = x_train[:160] / np.float32(255), y_train[:160]
+        return trial_model().fit(x, y, 32, epochs=4, callbacks=callbacks, verbose=0)
 
 
-one_cpu, backup = nbhelpers.cpu_strategy(1), settings.new_folder("backup")
+backup = settings.new_folder("backup")
 with contextlib.suppress(InterruptedError):
     fit_with_backup(keras.callbacks.LambdaCallback(on_epoch_begin=lose_the_runtime))
 epochs_after_restart = [epoch + 1 for epoch in fit_with_backup().epoch]
@@ -95,7 +132,10 @@ assert epochs_after_restart == [3, 4], f"It should have run 3 and 4, not {epochs
 
 # %% [markdown]
 """
-For many runs that is all you need. Keras has two more callbacks, for which you do the restoring.
+For many runs that is all you need, but beware of its silence. It never says that it has resumed. If you stop a run
+to change the model or its settings, delete the folder, or the next `fit` will carry on from the old backup.
+
+Keras has two more callbacks, for which you do the restoring.
 
 | Callback | Keeps | Use it |
 | --- | --- | --- |
@@ -103,32 +143,20 @@ For many runs that is all you need. Keras has two more callbacks, for which you 
 | `ModelCheckpoint(file)` | The latest or the best model, for good | To keep the result, or to train more epochs later. Load it, and give `fit` an `initial_epoch` |
 | `OrbaxCheckpoint(folder)` | The last few, written while training goes on | For a model so large that saving holds up training. It needs Keras 3.14, which is newer than Colab's |
 
-## Where to keep it
-
-A runtime's disk dies with it, so the folder has to be somewhere else.
-
-| On | Save in | In the next run |
-| --- | --- | --- |
-| Colab | Drive: run `from google.colab import drive` and `drive.mount("/content/drive")`, and use a folder under `/content/drive/MyDrive` | Mount it again |
-| Kaggle | `/kaggle/working`, which becomes the run's output. Plan to finish within the time limit, since a run that is cut off may keep none | Add that output as an input, and copy the folder from `/kaggle/input` to `/kaggle/working`, since inputs cannot be written to |
-| Google Cloud | A **bucket**, which is a folder in cloud storage whose name starts with `gs://` | Use the same name |
-
-[From your laptop to a free TPU](../docs/free-tpu.md) has the steps for Kaggle.
-
 ## What an exact resume needs
 
-The second `fit` above began its batches from the first one again. That seldom does harm if an epoch is a
+The second `fit` above shuffled its examples afresh. That seldom does harm if an epoch is a
 whole pass over the data. But the result is not the model that an unbroken run would have made, so you cannot
 test that resuming worked. For that, a checkpoint must hold four things.
 
-The **weights** are the first. The **optimizer** has running averages of its own, and the **step**
-says where we were; the optimizer counts that too, in `iterations`. On either backend,
-`save_weights` writes all three for a compiled model, and `load_weights` restores them if the new
-optimizer has been built.
+The **weights** are the first. The **optimizer** has running averages of its own, which are the second. The **step**
+is the third, and the optimizer counts that too, in `iterations`. On either backend,
+`save_weights` writes all three for a compiled model, and `load_weights` restores them.
 """
 
-# %%
-saved, restored = new_model(strategy), new_model(strategy)
+# %% tags=["by-hand"]
+with strategy.scope():
+    saved, restored = trial_model(), trial_model()
 for variable in saved.weights + saved.optimizer.variables:
     variable.assign(variable.numpy() + 120)  # A change to everything, as training would make.
 
@@ -146,15 +174,18 @@ assert gap == 0, f"A value came back changed by {gap}. Build the optimizer befor
 """
 The fourth thing is the **place in the data**. A shuffle's order lives in a buffer that is lost with the
 process, so we work the order out instead. A **stateless** random op always gives the same numbers for
-the same key. With the seed and the number of the pass as the key, every step's batch is fixed in advance,
-and the step alone tells us where to go on. This is what `nbhelpers.training_batches` does.
+the same key. With the seed and the number of the pass as the key, every step's batch is fixed in advance.
+The step alone then tells us where to go on.
 """
 
 
-# %% tags=["replayable"]
+# %% tags=["recipe", "replayable"]
+# Recipe: batches that can begin at any step.
 def replayable_batches(images, labels, size, seed, start_step=0):
-    images, labels = tf.constant(images), tf.constant(labels)
+    assert size <= len(labels), f"batch_size={size} is larger than the {len(labels):,} examples."
     steps_in_a_pass = len(labels) // size
+    with tf.device("/CPU:0"):
+        images, labels = tf.constant(images), tf.constant(labels, tf.int32)
 
     def rows_of_pass(number):
         keys = tf.random.stateless_uniform([len(labels)], [seed, number], dtype=tf.float64)
@@ -166,13 +197,12 @@ def replayable_batches(images, labels, size, seed, start_step=0):
 
     first_pass, steps_into_it = divmod(start_step, steps_in_a_pass)
     rows = tf.data.Dataset.counter(first_pass).flat_map(rows_of_pass).skip(steps_into_it)
-    return rows.map(fetch).prefetch(2)
+    return rows.map(fetch).repeat().prefetch(2)  # Unless it sees repeat, fit expects a short batch.
 
 
 # %%
-batches_from = partial(replayable_batches, mnist.x_train, mnist.y_train, plan.batch_size, seed)
-_, by_skipping = next(iter(batches_from(0).skip(100)))
-_, by_starting = next(iter(batches_from(100)))
+_, by_skipping = next(iter(replayable_batches(x_train, y_train, 128, seed).skip(100)))
+_, by_starting = next(iter(replayable_batches(x_train, y_train, 128, seed, start_step=100)))
 print("Batch 100, by skipping to it: ", by_skipping[:12].numpy())
 print("Batch 100, by starting there: ", by_starting[:12].numpy())
 assert tf.reduce_all(by_skipping == by_starting), "A resumed run would get another batch."
@@ -181,149 +211,248 @@ assert tf.reduce_all(by_skipping == by_starting), "A resumed run would get anoth
 """
 ## A run that can always be restarted
 
-One file is a fragile thing: a kill in the middle of a save destroys it. So write the new one in full
-before you let go of the old. The recipe at the end does that for a single local file. Here we use the
-course's `nbhelpers.Checkpoints`, which keeps three, notices a damaged one, and can write to a bucket. A run that it saved on one backend can resume on the other.
+Now we put the four together. A first run and a resumed one are the same code: restore what there is, train from that step,
+and save as you go.
 
-The pattern has three parts: restore, train from that step, and save as you go. A first run and a
-resumed one are the same code. `nbhelpers.train` is the loop of many steps in a call that you wrote in
-lesson 5 or 15, and it calls `on_report` between calls.
-
-To resume this very run, set the parameter `checkpoint_dir` to a folder that lasts. The values in `must_match`
-are saved too, and a run in which one of them differs is refused.
+Two details keep the file safe. A kill in the middle of a save would destroy it, so we write the new one in full
+before we let go of the old. And we never save a model whose loss is not finite.
 """
 
-# %% tags=["nbval-ignore-output"]
-folder = checkpoint_dir or settings.new_folder("checkpoints")
-must_match = {
-    "seed": seed,
-    "batch_size": plan.batch_size,
-    "learning_rate": plan.learning_rate,
-    "data": mnist.label,
-}
-net = new_model(strategy)
 
-checkpoints = nbhelpers.Checkpoints(folder, net, **must_match)
-start = checkpoints.restore()
-run = nbhelpers.train(
-    net,
-    batches_from,
-    plan.steps,
-    start_step=start,
-    steps_per_execution=plan.steps_per_execution,
-    report_every=plan.steps_per_epoch,
-    on_report=lambda run: checkpoints.save(run.step),
-)
+# %% tags=["recipe", "resuming"]
+# Recipe: train, or resume.
+def fit_or_resume(net, batches_from, file, rounds, steps_in_a_round):
+    if file.exists():
+        print(f"Resuming from {file.name}. To start afresh, or after a change, delete that file.")
+        net.load_weights(file)
+    step = int(net.optimizer.iterations.numpy())
+    assert step <= rounds * steps_in_a_round, f"It is at step {step} already. Ask for more epochs."
 
-test = nbhelpers.score(nbhelpers.predict(net, mnist.x_test, scale_pixels=True), mnist.y_test)
-print(f"Trained from step {start} to step {run.step}. Test {test}")
+    def save(epoch, logs):
+        assert np.isfinite(logs["loss"]), "The loss is not finite. Lower the learning rate."
+        unfinished = file.with_name(f"unfinished-{file.name}")
+        net.save_weights(unfinished)
+        unfinished.replace(file)  # One move, so a kill leaves either the old file or the new.
 
-# %% [markdown]
-"""
-A checkpoint holds one copy of each variable, so it does not care how many replicas wrote
-it. You can lose eight chips and resume on one.
-"""
+    return net.fit(
+        batches_from(step),
+        initial_epoch=step // steps_in_a_round,
+        epochs=rounds,
+        steps_per_epoch=steps_in_a_round,
+        callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=save)],
+        shuffle=False,
+        verbose=0,
+    )
 
-# %%
-alone = new_model(one_cpu)
-resumed_at = nbhelpers.Checkpoints(folder, alone, **must_match).restore()
-replica_gap = nbhelpers.largest_difference(net.get_weights(), alone.get_weights())
-nbhelpers.train(alone, batches_from, resumed_at + 1, start_step=resumed_at)
-
-print(f"Saved on {plan.replicas} replica(s), restored on 1; the weights differ by {replica_gap}.")
-assert replica_gap == 0, f"On one replica, a weight came back changed by {replica_gap}."
-print("It went on to step", int(alone.optimizer.iterations.numpy()))
 
 # %% [markdown]
 """
 ## Kill it
 
-Here is the same pattern as a small job that can run in a process of its own. It stays on the CPU,
-since this notebook may be holding the accelerator.
+Do not trust a recovery that you have not tried. `short_run` trains for 300 steps with those functions, and saves after every 20.
+It stays on one CPU device, since this notebook may be holding the accelerator.
+
+We start it in a process of its own, which gets the source of the very functions above. Once it has saved, we let it run on until it begins
+another save, and then kill it outright, with no chance to tidy up. Then we run it again here, on the same file. For comparison, we also
+run it once from the start.
 """
 
 
+# %% tags=["killing", "nbval-ignore-output"]
+def short_run(folder):
+    with np.load(folder / "digits.npz") as digits:
+        batches_from = partial(replayable_batches, digits["images"], digits["labels"], 32, 0)
+    with nbhelpers.cpu_strategy(1).scope():
+        net = trial_model()
+        fitted = fit_or_resume(net, batches_from, folder / "saved.weights.h5", 15, 20)
+    ends = [20 * (epoch + 1) for epoch in fitted.epoch]
+    return net.get_weights(), dict(zip(ends, fitted.history["loss"], strict=True))
+
+
+killed, unbroken = settings.new_folder("killed").resolve(), settings.new_folder("unbroken")
+for place in (killed, unbroken):
+    np.savez(place / "digits.npz", images=x_train[:2000], labels=y_train[:2000])
+functions = small_cnn, compiled, trial_model, replayable_batches, fit_or_resume, short_run
+script = f"""
+from functools import partial
+from pathlib import Path
+
+import keras, nbhelpers, numpy as np, tensorflow as tf
+from keras import layers
+
+{"".join(map(inspect.getsource, functions))}
+short_run(Path.cwd())
+"""
+with nbhelpers.start_processes(script, killed, backend=settings.backend) as victim:
+    victim.wait(until=(killed / "saved.weights.h5").exists)
+    victim.wait(until=(killed / "unfinished-saved.weights.h5").exists)
+    victim.kill()
+
+survivor, resumed_losses = short_run(killed)
+undisturbed, whole_losses = short_run(unbroken)
+began_at = min(resumed_losses) - 20
+
+curves = {"unbroken": whole_losses, "resumed after the kill": resumed_losses}
+title = "The resumed run retraces the unbroken one"
+nbhelpers.plots.lines(curves, title, "step", "loss", marks={"last save before the kill": began_at})
+
 # %%
-def job(folder, seed):
-    from functools import partial
+kill_gap = nbhelpers.largest_difference(survivor, undisturbed)
+assert began_at > 0, "The second run began at step 0, so it found nothing to resume."
+assert kill_gap < 1e-5, f"The resumed run ended {kill_gap:.1e} away from the unbroken one."
+print("Every final weight agrees to 1e-5.")
 
-    import keras
+# %% [markdown]
+"""
+## Where to keep it
 
-    import nbhelpers
+A runtime's disk dies with it, so the folder has to be somewhere else.
 
-    strategy, mnist = nbhelpers.cpu_strategy(1), nbhelpers.load_data("mnist", "quick")
-    keras.utils.set_random_seed(seed)
-    with strategy.scope():
-        net = nbhelpers.build_model("small_cnn")
-        net.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+| On | Save in | In the next run |
+| --- | --- | --- |
+| Colab | Google Drive, which the next cell mounts | Mount it again |
+| Kaggle | `/kaggle/working`, which becomes the run's output. Aim to finish within the time limit, since a run that is cut off may keep none | Add that output as an input, and copy the folder from `/kaggle/input` to `/kaggle/working`, since inputs cannot be written to |
+| Google Cloud | A **bucket**, which is a folder in cloud storage whose name starts with `gs://` | Use the same name |
 
-    checkpoints = nbhelpers.Checkpoints(folder, net, seed=seed)
-    run = nbhelpers.train(
-        net,
-        partial(nbhelpers.training_batches, mnist.x_train, mnist.y_train, 64, seed),
-        steps=300,
-        start_step=checkpoints.restore(),
-        report_every=20,
-        on_report=lambda run: checkpoints.save(run.step),
-    )
-    return net, run
+[From your laptop to a free TPU](../docs/free-tpu.md) has the steps for Kaggle. The next cell chooses the folder for the real
+run below. It makes a new one, unless you set `checkpoint_dir` to resume.
+"""
+
+
+# %% tags=["folder", "nbval-ignore-output"]
+def lasting_folder():
+    if checkpoint_dir:
+        return checkpoint_dir
+    if settings.platform != "Colab":
+        return settings.new_folder("checkpoints")
+    try:
+        from google.colab import drive
+
+        drive.mount("/content/drive")
+    except Exception as error:  # Colab has no one class for a refusal.
+        raise nbhelpers.SetupError(
+            f"Drive could not be mounted ({error}), and this runtime's disk will die with it. "
+            "Run this cell again and allow it, or set checkpoint_dir."
+        ) from error
+    return f"/content/drive/MyDrive/checkpoints/11-{time.strftime('%Y%m%d-%H%M%S')}"
 
 
 # %% [markdown]
 """
-We wait for the checkpoint of step 100 to *begin*, and kill the process outright, with no chance
-to tidy up. Then we run the job again on the same folder, and once more from scratch for
-comparison.
+## A run that matters
+
+One file has its limits. It can be damaged after it is written, a bucket cannot replace it in one move, and it does not know which run it
+belongs to. `nbhelpers.Checkpoints` is the same pattern with those three mended. It keeps the last three checkpoints, in a folder or a bucket. It also
+records the model's configuration, its loss and the settings that you give it, and refuses a run in which any of them differs.
+
+Here it is a callback of a real run, on this notebook's own devices. A resumed run must hold out the validation images that it began with,
+so we take their number from the checkpoint.
 """
 
-# %% tags=["nbval-ignore-output"]
-scratch = settings.new_folder("killed").resolve()
-arguments = {"folder": "saved", "seed": seed}
-with nbhelpers.start_processes(
-    job, scratch, 1, arguments, settings.backend
-) as victim:  # 1 process.
-    victim.wait(until=lambda: any(scratch.glob("saved/step-*[12]??")))  # Steps 100 to 299.
-    victim.kill()
+# %% tags=["training", "nbval-ignore-output"]
+history = test = None  # Until this run has finished.
+count, on_a_cpu = strategy.num_replicas_in_sync, settings.device == "cpu"
+size = batch_size or count * (256 // count if on_a_cpu else 128)
+assert size % count == 0, f"batch_size={size} does not divide over {count} replicas."
+must_match = {"seed": seed, "batch_size": size, "learning_rate": float(learning_rate)}
+must_match |= {"data": source, "held_out": 1024}
 
-survivor, resumed = job(scratch / "saved", seed)
-undisturbed, whole = job(scratch / "undisturbed", seed)
-began_at = 300 - 20 * len(resumed.losses)  # It reported a loss every 20 steps, up to step 300.
-print("The second process began at step", began_at)
 
-curves = {"uninterrupted": whole.losses, "resumed after the kill": resumed.losses}
-title = "The resumed run retraces the uninterrupted one"
-nbhelpers.plots.lines(curves, title, "step", "loss", marks={"last save before the kill": began_at})
+def new_model(**options):
+    keras.utils.set_random_seed(seed)
+    net = nbhelpers.build_model(model) if model else small_cnn()
+    kind = keras.optimizers.RMSprop if model == "mlp" else keras.optimizers.Adam  # As published.
+    return compiled(net, kind(must_match["learning_rate"]), **options)
 
-# %%
-kill_gap = nbhelpers.largest_difference(survivor.get_weights(), undisturbed.get_weights())
-assert kill_gap < 1e-5, f"The resumed run ended {kill_gap:.1e} away from the uninterrupted one."
-print("Every final weight agrees to 1e-5.")
+
+with strategy.scope():
+    net = new_model()
+classes = net.output_shape[-1]  # JAX would give a label out of range no loss, and no error.
+assert 0 <= y_train.min() <= y_train.max() < classes, f"Labels must be from 0 to {classes - 1}."
+
+folder = lasting_folder()
+checkpoints = nbhelpers.Checkpoints(folder, net, **must_match)
+start = checkpoints.restore()
+held_out = checkpoints.settings.get("held_out", 0)
+steps = steps_per_epoch or max((len(y_train) - held_out) // size, 1)
+assert start <= epochs * steps, f"The run is at step {start} already. Ask for more epochs."
+print(f"Training from step {start} to {epochs * steps}. To resume, set checkpoint_dir to {folder}")
+
+most = steps_per_execution or (1 if on_a_cpu else 50)
+net.steps_per_execution = max(n for n in range(1, most + 1) if steps % n == 0)
+timer = nbhelpers.EpochTimer(size)
+net.fit(
+    replayable_batches(x_train[held_out:], y_train[held_out:], size, seed, start),
+    initial_epoch=start // steps,
+    epochs=epochs,
+    steps_per_epoch=steps,
+    callbacks=[timer, checkpoints],  # It stops at a loss that is not finite, and does not save it.
+    shuffle=False,
+    verbose=2,
+)
+history = checkpoints.history
+
+# %% [markdown]
+"""
+A checkpoint holds one copy of each variable, so it does not care how many replicas wrote it, or which backend. You can lose eight chips
+and resume on one. To show that, we restore the run on one CPU device, and score it there.
+"""
+
+# %% tags=["scoring", "nbval-ignore-output"]
+assert history is not None, "Training did not finish. Run its cell again."
+with one_cpu.scope():
+    alone = new_model(metrics=["accuracy"])
+    nbhelpers.Checkpoints(folder, alone, **must_match).restore()
+
+    def score(images, labels):
+        return alone.evaluate(images / np.float32(255), labels, 256, verbose=0, return_dict=True)
+
+    validation = score(x_train[:held_out], y_train[:held_out]) if held_out else {}
+    if min_accuracy is not None:
+        assert validation, "This run holds out no images, so min_accuracy cannot apply to it."
+        assert validation["accuracy"] >= float(min_accuracy), (
+            f"The validation accuracy is {validation['accuracy']:.4f}, "
+            f"which is below min_accuracy={min_accuracy}."
+        )
+    test = score(x_test, y_test)
+print(f"On {len(y_test):,} test images: loss {test['loss']:.4f}, accuracy {test['accuracy']:.4f}")
+
+# %% tags=["needs-training"]
+replica_gap = nbhelpers.largest_difference(net.get_weights(), alone.get_weights())
+assert replica_gap == 0, f"On one replica, a weight came back changed by {replica_gap}."
+print("The restored weights are exactly the trained ones.")
 
 # %% [markdown]
 """
 ## When a checkpoint is bad
 
-Files also get damaged after they are written, by a sync that stops half way for instance. We cut
-the newest one short, in a copy. Then we offer the folder to the wrong model.
+A sync that stops half way can damage a file long after it was written. To try that, we save two checkpoints by hand, as
+a loop of your own would, and cut the newer one short. Then we offer the folder to a model whose shapes are the same, but whose loss is not.
 """
 
-# %%
+# %% tags=["damage"]
 damaged = settings.new_folder("damaged")
-shutil.copytree(scratch / "saved", damaged, dirs_exist_ok=True)
+with one_cpu.scope():
+    first, second, other = trial_model(), trial_model(), trial_model()
+    other.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=False))
+
+by_hand = nbhelpers.Checkpoints(damaged, first)
+for step in (100, 200):
+    by_hand.save(step)
 newest = max(damaged.glob("step-*/state.data-*"))
 newest.write_bytes(newest.read_bytes()[:1000])
 
-fell_back_to = nbhelpers.Checkpoints(damaged, survivor).restore()
+fell_back_to = nbhelpers.Checkpoints(damaged, second).restore()
 print("Restored step", fell_back_to)
-assert fell_back_to == 280, f"The last sound checkpoint is step 280's, and not {fell_back_to}'s."
+assert fell_back_to == 100, f"The last sound checkpoint is step 100's, and not {fell_back_to}'s."
 
 # %% tags=["nbval-ignore-output"]
 try:
-    nbhelpers.Checkpoints(damaged, new_model(one_cpu, "mlp")).restore()
+    nbhelpers.Checkpoints(damaged, other).restore()
 except nbhelpers.CheckpointError as error:
     print(error)
 else:
-    raise AssertionError("Another model's checkpoint was restored, and should have been refused.")
+    raise AssertionError("Another run's checkpoint was restored, and should have been refused.")
 
 # %% [markdown]
 """
@@ -361,170 +490,60 @@ nbhelpers.exercises.check(resume)
 </details>
 """
 
-# %% [markdown] tags=["recipe"]
+# %% [markdown] tags=["take-away"]
 """
-## The recipe
+## Take it with you
 
-A run that you can kill and start again, with no help from the course. Open the one for your backend. Each
-downloads MNIST, unless `MNIST_FILE` names a copy, and keeps a single file, so for a long run copy that
-aside now and then.
+`replayable_batches` and `fit_or_resume` need nothing from the course, and work on either backend. tf.data needs TensorFlow, so on Colab's TPU
+run `pip install tensorflow-cpu` first. For a run that you can kill and start again:
 
-<details><summary>On TensorFlow</summary>
-
-On a TPU, begin it with the first block of [lesson 1](01_connect.ipynb)'s recipe.
+1. Connect, with [lesson 1](01_connect.ipynb)'s recipe on TensorFlow, or with these lines on JAX.
 
 ```python
 import os
+
+os.environ["KERAS_BACKEND"] = "jax"
+
+import keras
+
+strategy = keras.distribution.DataParallel()
+keras.distribution.set_distribution(strategy)
+keras.config.disable_flash_attention()  # On a TPU it makes attention without a mask causal.
+```
+
+2. Add the two cells that begin with `# Recipe`.
+3. End with these lines, which download MNIST unless `MNIST_FILE` names a copy. Keep the batch, the seed and the steps as they are when you resume.
+
+```python
+import os
+from functools import partial
 from pathlib import Path
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-if tf.config.list_physical_devices("TPU"):
-    resolver = tf.distribute.cluster_resolver.TPUClusterResolver(tpu="local")
-    tf.config.experimental_connect_to_cluster(resolver)
-    tf.tpu.experimental.initialize_tpu_system(resolver)
-    strategy = tf.distribute.TPUStrategy(resolver)
-else:
-    print("No TPU was found, so this runs on one ordinary device.")
-    strategy = tf.distribute.get_strategy()
-
 url = "https://storage.googleapis.com/tensorflow/tf-keras-datasets/mnist.npz"
 mnist = np.load(os.getenv("MNIST_FILE") or keras.utils.get_file(origin=url))
-x_train, x_test = (mnist[name].reshape(-1, 784) / np.float32(255) for name in ("x_train", "x_test"))
-y_train, y_test = mnist["y_train"].astype("int32"), mnist["y_test"].astype("int32")
-batch_size, steps_per_epoch, seed = 1024, 50, 0  # For eight chips. Keep them when you resume.
+batches_from = partial(replayable_batches, mnist["x_train"].reshape(-1, 784), mnist["y_train"], 1024, 0)
 
-
-def batches_from(step):
-    steps_in_a_pass = len(y_train) // batch_size
-    images, labels = tf.constant(x_train), tf.constant(y_train)
-
-    def rows_of_pass(number):
-        keys = tf.random.stateless_uniform([len(labels)], [seed, number], dtype=tf.float64)
-        rows = tf.argsort(keys, stable=True)[: steps_in_a_pass * batch_size]
-        return tf.data.Dataset.from_tensor_slices(tf.reshape(rows, [steps_in_a_pass, batch_size]))
-
-    first_pass, steps_into_it = divmod(step, steps_in_a_pass)
-    rows = tf.data.Dataset.counter(first_pass).flat_map(rows_of_pass).skip(steps_into_it)
-    batches = rows.map(lambda chosen: (tf.gather(images, chosen), tf.gather(labels, chosen)))
-    return batches.repeat().prefetch(2)  # Unless it sees repeat(), fit expects a short batch.
-
-
-keras.utils.set_random_seed(seed)
+keras.utils.set_random_seed(0)
 with strategy.scope():
     hidden = keras.layers.Dense(256, "relu")
-    model = keras.Sequential([keras.Input((784,)), hidden, keras.layers.Dense(10)])
-    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    model.compile("adam", loss, steps_per_execution=steps_per_epoch)
-    model.optimizer.build(model.trainable_variables)
+    net = keras.Sequential([keras.Input((784,)), hidden, keras.layers.Dense(10, "softmax")])
+    net.compile("adam", "sparse_categorical_crossentropy", steps_per_execution=50)
+    net.optimizer.build(net.trainable_variables)
 
-saved, draft = Path("saved.weights.h5"), Path("draft.weights.h5")  # In Colab, put them on Drive.
-if saved.exists():
-    model.load_weights(saved)
-step = int(model.optimizer.iterations.numpy())
-print("Starting at step", step)
-
-
-def save(epoch, logs):
-    model.save_weights(draft)
-    draft.replace(saved)  # One move, so a kill leaves either the old file or the new.
-
-
-model.fit(
-    batches_from(step),
-    initial_epoch=step // steps_per_epoch,
-    epochs=6,
-    steps_per_epoch=steps_per_epoch,
-    callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=save)],
-    shuffle=False,
-    verbose=2,
-)
-print(f"Test accuracy: {np.mean(np.argmax(model(x_test), axis=1) == y_test):.3f}")
+file = Path("saved.weights.h5")  # On Colab, put it on Drive.
+fit_or_resume(net, batches_from, file, rounds=6, steps_in_a_round=50)
+net.save("model.keras")
 ```
 
-</details>
-
-<details><summary>On JAX</summary>
-
-It needs no TensorFlow: NumPy works out the order of the batches.
-
-```python
-import itertools
-import os
-from pathlib import Path
-
-os.environ["KERAS_BACKEND"] = "jax"
-
-import keras
-import numpy as np
-
-devices = keras.distribution.list_devices()
-keras.distribution.set_distribution(keras.distribution.DataParallel(devices=devices))
-keras.config.disable_flash_attention()  # On a TPU it makes attention without a mask causal.
-print("Training on", devices)
-
-url = "https://storage.googleapis.com/tensorflow/tf-keras-datasets/mnist.npz"
-mnist = np.load(os.getenv("MNIST_FILE") or keras.utils.get_file(origin=url))
-x_train, x_test = (mnist[name].reshape(-1, 784) / np.float32(255) for name in ("x_train", "x_test"))
-y_train, y_test = mnist["y_train"].astype("int32"), mnist["y_test"].astype("int32")
-batch_size, steps_per_epoch, seed = 1024, 50, 0  # For eight chips. Keep them when you resume.
-
-
-def batches_from(step):
-    steps_in_a_pass = len(y_train) // batch_size
-    first_pass, steps_done = divmod(step, steps_in_a_pass)
-    for number in itertools.count(first_pass):
-        order = np.random.default_rng([seed, number]).permutation(len(y_train))
-        for rows in order[: steps_in_a_pass * batch_size].reshape(-1, batch_size)[steps_done:]:
-            yield x_train[rows], y_train[rows]
-        steps_done = 0
-
-
-keras.utils.set_random_seed(seed)
-hidden = keras.layers.Dense(256, "relu")
-model = keras.Sequential([keras.Input((784,)), hidden, keras.layers.Dense(10)])
-loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-model.compile("adam", loss, steps_per_execution=steps_per_epoch)
-model.optimizer.build(model.trainable_variables)
-
-saved, draft = Path("saved.weights.h5"), Path("draft.weights.h5")  # In Colab, put them on Drive.
-if saved.exists():
-    model.load_weights(saved)
-step = int(model.optimizer.iterations.numpy())
-print("Starting at step", step)
-
-
-def save(epoch, logs):
-    model.save_weights(draft)
-    draft.replace(saved)  # One move, so a kill leaves either the old file or the new.
-
-
-model.fit(
-    batches_from(step),
-    initial_epoch=step // steps_per_epoch,
-    epochs=6,
-    steps_per_epoch=steps_per_epoch,
-    callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=save)],
-    shuffle=False,
-    verbose=2,
-)
-padded = np.pad(x_test, [(0, -len(x_test) % batch_size), (0, 0)])
-logits = model.predict(padded, batch_size, verbose=0)[: len(x_test)]
-print(f"Test accuracy: {np.mean(logits.argmax(axis=1) == y_test):.3f}")
-```
-
-</details>
-"""
-
-# %% [markdown]
-"""
 ## Takeaways
 
 - `BackupAndRestore` resumes `fit`. For an exact resume, save the weights, the optimizer and the step,
-  and derive the place in the data.
-- Keep more than one checkpoint, somewhere that outlives the runtime.
+  and work out the place in the data.
+- Write a new checkpoint in full before you let go of the old, and keep it somewhere that outlives the runtime.
 - Test recovery by killing the job, before a long run does it for you.
 
 Next: [12. More than one host](12_multi_worker.ipynb).
@@ -532,17 +551,27 @@ Next: [12. More than one host](12_multi_worker.ipynb).
 
 # %% tags=["bookkeeping", "nbval-ignore-output"]
 # Bookkeeping: put this run's files in place, and its figures in results.json.
+assert test, "The model that was trained last has not been scored. Run that cell first."
+taken = int(net.optimizer.iterations.numpy())
 results = nbhelpers.save_results(
     settings,
-    plan,
-    mnist,
-    test,
-    steps=net.optimizer.iterations.numpy(),
+    **must_match | {"held_out": held_out},
+    model=net.name,
+    replicas=count,
+    optimizer=type(net.optimizer).__name__,
+    train_examples=len(y_train) - held_out,
+    epochs=taken // steps,
+    steps_per_epoch=steps,
+    steps_per_execution=net.steps_per_execution,
+    steps=taken,
     start_step=start,
-    examples_per_second=run.examples_per_second,
-    history=run,
+    history=history,
+    examples_per_second=timer.examples_per_second,
+    validation_loss=validation.get("loss"),
+    validation_accuracy=validation.get("accuracy"),
+    test=(test["loss"], test["accuracy"], len(y_test)),
     resumed_weight_gap=kill_gap,
-    steps_after_kill=20 * len(resumed.losses),
+    steps_after_kill=300 - began_at,
     one_replica_weight_gap=replica_gap,
     fell_back_to=fell_back_to,
     epochs_after_restart=epochs_after_restart,

@@ -2,24 +2,89 @@
 """
 # 13. Keras on JAX
 
-What is a TPU, and how do you train a Keras model on the free ones, which come with JAX?
+The free TPUs of Colab and Kaggle come with JAX. So how do you train a Keras model there?
 
-You will meet the chip, choose a batch size, and train a digit classifier with `fit`. Then you will score
-it exactly, see where its numbers live, and switch it to bfloat16, the chip's own number format. The
-`quick` preset takes under a minute on a CPU.
+You will meet the chip, and see how JAX spreads a model's work over several of them. Then you will train a digit
+classifier with `fit`, score it exactly, and save it for lesson 6. On a CPU that takes under a minute.
 
-**The outputs stored in this course come from a CPU.** The TPU code is real, but its authors have
-never run it on a TPU. [Runtimes](../docs/runtimes.md), in the manual, lists what was checked instead.
+The cells that begin with `# Recipe` add up to a complete program, which you can take away at the end.
 
+In Colab, choose Runtime > Change runtime type > a TPU. In Kaggle, choose the TPU accelerator in the
+notebook's settings, and turn on Internet. **The outputs stored in this course come from a CPU.** The TPU code is real,
+but its authors have never run it on a TPU. [Runtimes](../docs/runtimes.md) lists what was checked instead.
+
+## Connect
+
+Every lesson opens with the same two cells. The first holds the parameters that you can change. The second chooses JAX
+before Keras is imported, so start in a fresh kernel. On Colab it also installs TensorFlow's CPU build, only to read the data.
+"""
+
+# %% tags=["parameters"]
+from typing import Optional
+
+device: str = "auto"  # auto, tpu, gpu or cpu
+tpu_name: str = "local"  # JAX only drives the chips of the machine that it runs on
+replicas: int = 8  # Logical CPU devices, used when there is no accelerator
+preset: str = "auto"  # quick (a sample), full (all the data) or auto (full on an accelerator)
+seed: int = 0  # The same seed repeats a CPU run
+output_dir: str = "outputs"  # Results go in a subfolder named after the lesson
+model: Optional[str] = None  # None is the model on this page. Or name mlp or wide_cnn
+epochs: int = 3  # Rounds of training, each of steps_per_epoch steps
+steps_per_epoch: Optional[int] = None  # None is one pass over the training examples
+batch_size: Optional[int] = None  # The global batch. None is 128 a replica, or 256 in all on a CPU
+learning_rate: float = 0.005  # Adam's rate at the start
+steps_per_execution: Optional[int] = None  # The most steps in a call. None is 50, or 1 on a CPU
+min_accuracy: Optional[float] = None  # The run fails below this validation accuracy, such as 0.95
+
+# %% tags=["setup", "nbval-ignore-output"]
+import nbhelpers
+
+settings = nbhelpers.start("13_keras_on_jax", globals(), backend="jax")  # Before Keras is imported.
+if settings.preset == "full":
+    nbhelpers.check_tfds("mnist")  # Offline, a download would go on trying for minutes.
+
+# %% [markdown]
+"""
+JAX finds the chips by itself, and lists each as a device. With no accelerator, set-up has split your CPU into eight
+logical devices, by setting the variable `JAX_NUM_CPU_DEVICES`. They share one processor, so they add no speed. But your
+code has to treat them just as it would treat chips, which lets you find its mistakes on a laptop.
+"""
+
+# %% tags=["recipe", "connect"]
+# Recipe: the devices.
+import math
+import time
+
+import jax
+import keras
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from keras import layers
+
+devices = jax.devices(settings.device)[: replicas if settings.device == "cpu" else None]
+folder = settings.draft  # The last cell puts its files in place, if every check has passed.
+
+hardware = devices[0].platform
+keras.config.disable_flash_attention()  # On a TPU it makes attention without a mask causal.
+print(f"Keras on {keras.backend.backend()}, with {len(devices)} device(s) of the kind {hardware}")
+
+# %% [markdown]
+"""
 ## The chip
 
-A TPU is no computer by itself. It sits in an ordinary one, the **host**, which runs your Python and
-reads your data. The chip keeps the model in a fast memory of its own, **HBM** (high-bandwidth memory),
-and computes in one or two **cores**. A core's vector unit does the work on single numbers, such as a ReLU.
+A TPU is not a computer by itself. It sits in an ordinary one, the **host**, which runs your Python and reads your data.
+The chip computes in one or two **cores**. Google's pages and profiles name its other parts by their initials.
 
 ![A host, which runs Python and tf.data, sends calls and batches to a TPU chip and gets losses back. The chip has its own memory, a core with matrix units and a vector unit, and links to other chips.](diagrams/chip.png)
 
-A core's speed comes from its **matrix units**. Each is a grid of 128 x 128 multipliers that pass their
+| Name | Stands for | What it does |
+| --- | --- | --- |
+| **HBM** | High-bandwidth memory | It holds your model and the batch. A step that does not fit in it fails |
+| **VMEM** | Vector memory | It is a core's own small, fast memory, through which the numbers pass from HBM |
+| **MXU** | Matrix multiply unit | It multiplies matrices. We call it the **matrix unit** |
+| **ICI** | Inter-chip interconnect | It links the chips directly, so that they can add up their gradients without the host |
+
+A core owes its speed to its matrix units. Each is a grid of 128 x 128 multipliers that pass their
 results straight to their neighbours, so a number is fetched once and used many times. This one is 3 x 3,
 and is applying a dense layer to one example.
 
@@ -27,286 +92,32 @@ and is applying a dense layer to one example.
 
 [JAX's documentation](https://docs.jax.dev/en/latest/pallas/tpu/matmul.html) reports 180 trillion
 operations a second from one v5e chip, on a very large product. A whole model gets less, and a small one
-far less.
+gets far less.
 
-To keep the grid full, every move is planned in advance. A compiler, **XLA**, turns a whole training step
+To keep the grid full, every move is worked out in advance. A compiler, **XLA**, turns a whole training step
 into one program, for one set of array shapes. So the first step is slow, the others are fast, and every
 new shape is slow again. JAX is a library like NumPy that sends all its work through XLA.
 
-## Getting one
-
 Chips come in generations. The free one is **v5e**, with one core and 16 GB. Its successor, v6e, has
 32 GB and matrix units of 256 x 256, and older tutorials speak of v2 and v3. Chips are rented in
-**slices**, which are groups that are wired to each other: `v5e-8` is a slice of eight. A large slice
+**slices**, which are groups that ICI joins, so `v5e-8` is a slice of eight. A large slice
 spans several hosts, and is cut from an installation called a **pod**.
 
-In Colab, choose Runtime > Change runtime type > a TPU. In Kaggle, choose the TPU accelerator in the
-notebook's settings, and turn on Internet. Google Cloud rents out a host and its chips as a **TPU VM**, and
-[charges by the chip and the hour](https://cloud.google.com/tpu/pricing).
+Colab lends you one chip, and Kaggle lends you eight. [From your laptop to a free TPU](../docs/free-tpu.md) has their
+limits. Google Cloud rents out a host and its chips as a **TPU VM**.
 
-| | Colab | Kaggle |
-| --- | --- | --- |
-| Free chips | One, when one is available | Eight, once your account is verified, and often after a queue |
-| Longest run | 12 hours, and often less | 9 hours |
-| Allowance | Not published | About 20 hours a week |
-
-Those limits are as of 2026. [From your laptop to a free TPU](../docs/free-tpu.md) says where they are
-published.
-
-## Set-up
-
-Every lesson opens with the same two cells. The first holds the parameters that you can change. The
-second does what lesson 0's program began with: it chooses JAX before Keras is imported, and switches flash
-attention off. So start in a fresh kernel. On Colab it also installs TensorFlow's CPU build, only to read
-the data.
-"""
-
-# %% tags=["parameters"]
-device = "auto"  # auto, tpu, gpu or cpu
-tpu_name = "local"  # JAX only drives the chips of the machine that it runs on
-replicas = 8  # Logical CPU devices, used when there is no accelerator
-preset = "auto"  # quick (a sample), full (all the data) or auto (full on an accelerator)
-seed = 0  # The same seed repeats a CPU run
-output_dir = "outputs"  # Results go in a subfolder named after the lesson
-model = None  # small_cnn, mlp or wide_cnn; None takes the preset's
-epochs = None  # None takes the model's default, here and below
-steps_per_epoch = None  # Optimizer updates in an epoch
-batch_size = None  # The global batch, shared among the replicas
-learning_rate = None  # The optimizer's step size
-steps_per_execution = None  # Steps in one call to the device
-
-# %% tags=["setup", "nbval-ignore-output"]
-import nbhelpers
-
-# Before Keras is imported.
-settings = nbhelpers.start("13_keras_on_jax", globals(), backend="jax")
-
-# %%
-from dataclasses import replace
-
-import jax
-import keras
-import numpy as np
-import tensorflow as tf
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from keras import layers
-
-print("Backend:", keras.backend.backend())
-
-# %% [markdown]
-"""
-## The devices
-
-JAX finds the chips in its host by itself, and lists each as a device. With no accelerator, set-up has
-split your CPU into eight logical devices, by setting the variable `JAX_NUM_CPU_DEVICES`. They share one
-processor, so they add no speed, but your code has to treat them just as it would treat chips.
-
-`DataParallel` gives each device a copy of the model, called a **replica**, and a share of every batch. A
-variable gets its place when it is made, so set this **before** you build the model.
-"""
-
-# %%
-devices = jax.devices(settings.device)
-if settings.device == "cpu":
-    devices = devices[:replicas]
-
-hardware = "logical CPU devices, not a TPU" if settings.device == "cpu" else devices[0].device_kind
-print(f"{len(devices)} device(s): {hardware}.")
-keras.distribution.set_distribution(keras.distribution.DataParallel(devices=devices))
-
-# %% [markdown]
-"""
-## The data, and the batch size
-
-The batch that you give Keras is the **global batch**: the examples in one step, on all the replicas
-together. It must divide by the number of replicas. Beyond that, the course has one rule: **start at 128
-examples for each replica, and double that for as long as the step fits in memory and trains more examples
-a second.** On v6e, start at 256.
-
-There are two reasons. Loading weights into a matrix unit takes time, which a large batch shares out. And
-the chip's memory is laid out in **tiles** of 8 x 128 numbers, so a part-filled tile wastes room. The price
-is fewer updates in an epoch, which is why our small sample makes do with less. Later,
-[lesson 10](10_preflight.ipynb) works out where doubling stops paying, and [lesson 9](09_imdb_lstm.ipynb)
-adapts the learning rate to it.
-
-MNIST is a set of handwritten digits. `quick` uses a sample of it, and `full` all 70,000. The
-**plan** fills each parameter left at `None` with a value that suits the model.
-"""
-
-# %%
-mnist = nbhelpers.load_data("mnist", settings.preset)
-plan = nbhelpers.plan_training(settings, mnist, len(devices))
-if settings.device == "cpu" and steps_per_execution is None:
-    plan = replace(plan, steps_per_execution=1)  # On a CPU, more would slow convolutions down.
-print(mnist, f"{plan.model}: {plan.epochs} epochs of {plan.steps_per_epoch} steps", sep="\n")
-print(f"A batch of {plan.batch_size} is {plan.per_replica_batch_size} for each device.")
-
-# %% [markdown]
-"""
-`fit` takes NumPy arrays, but data that has to be read from files or augmented needs a pipeline,
-and **tf.data**, TensorFlow's library for that, serves on any backend. It runs on the host, and prepares the next batch while the
-devices work. Ours repeats for ever and has only whole batches, so XLA sees a single shape.
-"""
-
-
-# %%
-def scale(images, labels):
-    return tf.cast(images, tf.float32) / 255, labels
-
-
-train_batches = (
-    tf.data.Dataset.from_tensor_slices((mnist.x_train, mnist.y_train))
-    .shuffle(mnist.train_examples, seed=seed)
-    .repeat()
-    .batch(plan.batch_size, drop_remainder=True)
-    .map(scale)
-    .prefetch(tf.data.AUTOTUNE)
-)
-
-# %% [markdown]
-"""
-## The model, and `fit`
-
-Nothing in the model knows about devices. This is the `quick` preset's; the `model` parameter can
-name one of the course's others.
-
-One option of `compile` matters on a TPU. The chip can finish a small step faster than Python can
-ask for the next, and **`steps_per_execution`** runs many steps in each call. Make it a divisor of the epoch's
-steps. From Keras 3.16 those steps become one compiled loop. On older versions, Colab's among them, the
-option saves little. That matters only if your step is short, a few milliseconds or less, and then the next
-lesson's loop is the cure.
-"""
-
-
-# %%
-def small_cnn():
-    return keras.Sequential(
-        [
-            keras.Input((28, 28, 1)),
-            layers.Conv2D(16, 3, activation="relu"),
-            layers.MaxPooling2D(),
-            layers.Conv2D(32, 3, activation="relu"),
-            layers.MaxPooling2D(),
-            layers.Flatten(),
-            layers.Dense(128, activation="relu"),
-            layers.Dense(10, dtype="float32"),  # Logits: a score for each digit, with no softmax.
-        ]
-    )
-
-
-def new_model():
-    return small_cnn() if plan.model == "small_cnn" else nbhelpers.build_model(plan.model)
-
-
-# %% tags=["nbval-ignore-output"]
-keras.utils.set_random_seed(seed)
-net = new_model()
-net.compile(
-    optimizer=plan.new_optimizer(),
-    loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True),
-    weighted_metrics=["accuracy"],  # Explained below.
-    steps_per_execution=plan.steps_per_execution,
-)
-
-timer = nbhelpers.EpochTimer(plan.batch_size)  # A callback that times the steps.
-history = net.fit(
-    train_batches,
-    epochs=plan.epochs,
-    steps_per_epoch=plan.steps_per_epoch,  # The dataset never ends, so say where an epoch does.
-    validation_data=nbhelpers.evaluation_batches(mnist.x_test, mnist.y_test, plan.batch_size),
-    shuffle=False,  # The dataset shuffles itself.
-    callbacks=[timer, keras.callbacks.TerminateOnNaN()],
-    verbose=2,
-).history
-assert np.isfinite([history["loss"], history["val_loss"]]).all(), (
-    "The loss is not finite. Lower learning_rate."
-)
-
-# %% tags=["needs-training"]
-taken = int(net.optimizer.iterations.numpy())
-assert taken == plan.steps, f"The optimizer took {taken} steps, and should have taken {plan.steps}."
-
-# %% [markdown]
-"""
-The `val_` figures are the test set's, which is harmless only because we decide nothing by them.
-
-The first epoch includes compiling. The timer leaves that out, so we can set a step's time beside
-an estimate of the chip's own work from **preflight**, this course's check of a model for a TPU. Without a TPU we ask about Colab's one chip. On a TPU, both
-figures are for your own chips, and the gap between them is mostly the host's doing.
-"""
-
-# %% tags=["nbval-ignore-output"]
-tpu = settings.tpu_slice(len(devices))
-estimate = nbhelpers.preflight(net, tpu, plan.batch_size, method="estimate")
-if timer.seconds_per_step:  # A run of one call has no step to time after compiling.
-    print(
-        f"Measured on this {settings.device.upper()}: {1000 * timer.seconds_per_step:.2f} ms a step."
-    )
-print(f"Estimated for {tpu}: {1000 * estimate.estimated_step_seconds:.2f} ms a step.")
-
-# %% [markdown]
-"""
-## Score every example once
-
-A test score must count every example once, so we cannot drop the last, short batch. Nor can we keep it,
-unless it happens to divide by the number of devices. JAX would raise an error, and since `evaluate` takes
-the weights out of the model while it works, an error there can lose them.
-
-So we fill that batch with padding, and give each row a **sample weight**, by which Keras multiplies its
-loss. `weighted_metrics` makes the accuracy heed those weights too. The padding gets 0, and the real rows a
-little more than 1. Say that 6 examples are padded to 8 rows: Keras divides their summed loss by 8, and a
-weight of 8 / 6 cancels that. `nbhelpers.evaluation_batches` made our validation data in this way.
-"""
-
-
-# %% tags=["nbval-ignore-output"]
-def padded_batches(images, labels):
-    examples = len(labels)
-    total = int(np.ceil(examples / plan.batch_size)) * plan.batch_size
-    rows = np.arange(total) % examples  # The padding repeats the first examples.
-    row_weights = np.where(np.arange(total) < examples, total / examples, 0).astype("float32")
-    columns = images[rows].astype("float32") / 255, labels[rows], row_weights
-    return tf.data.Dataset.from_tensor_slices(columns).batch(plan.batch_size, drop_remainder=True)
-
-
-test = net.evaluate(padded_batches(mnist.x_test, mnist.y_test), verbose=0, return_dict=True)
-print(f"Test loss {test['loss']:.4f}, accuracy {test['accuracy']:.4f}")
-
-# %% [markdown]
-"""
-Is that exact? Take an awkward 1,003 test images, and compare Keras's padded score with one that NumPy
-works out from exactly those 1,003 predictions.
-"""
-
-# %%
-x, y = mnist.x_test[:1003], mnist.y_test[:1003]
-awkward = padded_batches(x, y)
-
-padded = net.evaluate(awkward, verbose=0, return_dict=True)
-logits = net.predict(awkward, verbose=0)[: len(y)]  # Cut the padding off again.
-exact = nbhelpers.score(logits, y)
-
-padding_gap = max(abs(padded["loss"] - exact.loss), abs(padded["accuracy"] - exact.accuracy))
-allowed = 1e-4 if settings.device == "cpu" else 0.01  # An accelerator rounds its products.
-assert padding_gap < allowed * max(exact.loss, 1), (
-    f"The padded score is off by {padding_gap:.1e}. Are the real rows' weights rescaled?"
-)
-print(f"The padded loss and accuracy are exact to {allowed}.")
-
-# %% [markdown]
-"""
 ## Where the numbers live
 
-What did `DataParallel` do? Each device has its own memory, so every JAX array has a place, called its **sharding**. You
-describe a place in two parts:
+Each device has its own memory, so every JAX array has a place, which is called its **sharding**. You describe a place
+in two parts.
 
 - A **mesh** arranges the devices in a grid, and names the grid's axes. Ours is one row of eight,
   and we call that axis `"batch"`.
 - A **`PartitionSpec`** goes through the array's axes, and names the mesh axis to split each one
-  over. An axis that it does not name stays whole, so an empty spec means a full copy everywhere.
+  over. An axis that it does not name stays whole, so an empty spec puts a full copy everywhere.
 
-The piece of an array that one device holds is a **shard**, and `addressable_shards` lists them. One
-device would leave nothing to see, so this drawing always uses eight logical CPU devices.
+The piece of an array that one device holds is a **shard**. Let us place a batch and a layer's weights, and multiply
+them. One device would leave nothing to see, so this cell always uses eight logical CPU devices.
 """
 
 # %%
@@ -321,6 +132,7 @@ outputs = inputs @ weights
 arrays = {"inputs, by rows": inputs, "weights, everywhere": weights, "inputs @ weights": outputs}
 nbhelpers.plots.shards(arrays, "One dense layer on eight devices")
 share = outputs.addressable_shards[0].data
+assert share.shape == (4, 10), f"Each device should hold 4 rows of the result, not {share.shape}."
 print(f"The whole result is {outputs.shape}, and device 0 holds {share.shape}.")
 
 # %% [markdown]
@@ -328,94 +140,409 @@ print(f"The whole result is {outputs.shape}, and device 0 holds {share.shape}.")
 We never said where the product should go. Each device had four examples and all the weights, so
 it computed its own four rows and kept them. **The computation follows the data.**
 
-That picture is **data parallelism**, and training adds one thing to it. Each device's examples
-give it only a part of the gradient, so the devices add their parts together before they update
-their copies of the weights. That sum, delivered to every device, is called an **all-reduce**, and
+That picture is **data parallelism**. Each device has a copy of the model, called a **replica**, and a share of every batch.
+Training adds one thing to it. A replica's examples give it only a part of the gradient, so the replicas add their parts
+together before they update their weights. That sum, delivered to every device, is called an **all-reduce**, and
 XLA inserts it for you.
 
 ![Four replicas hold the gradients (1, 0), (2, 4), (0, 1) and (3, 2). After an all-reduce, every one of them holds the sum, (6, 7).](diagrams/all_reduce.png)
 
-A Keras variable's `value` is a JAX array, so we can ask our real model where its weights are.
+Every device holds the whole model. So more devices let you train on a larger batch, but not a larger model.
+
+## The data and the model
+
+MNIST is a set of handwritten digits. The `quick` preset uses a sample of it, and `full` gets all 70,000 from
+TensorFlow Datasets.
 """
 
-# %%
-kernel = net.layers[-1].kernel.value
-copies = len(kernel.addressable_shards)
-print(f"The last layer's weights are {kernel.shape}, and {copies} device(s) hold a shard of them.")
-assert copies == len(devices) and kernel.is_fully_replicated, (
-    f"Each of the {len(devices)} devices should hold a copy. Set the distribution before you build."
-)
-print("Each shard is a whole copy.")
+# %% tags=["loading"]
+if settings.preset == "full":
+    import tensorflow_datasets as tfds
+
+    splits = tfds.load("mnist", split=["train", "test"], as_supervised=True, batch_size=-1)
+    (x_train, y_train), (x_test, y_test) = tfds.as_numpy(splits)
+    source = "mnist (TFDS)"
+else:
+    sample = nbhelpers.load_data("mnist")
+    x_train, y_train, x_test, y_test = sample.x_train, sample.y_train, sample.x_test, sample.y_test
+    source = sample.label
+print(f"{source}: {len(x_train):,} training images, and {len(x_test):,} test images")
 
 # %% [markdown]
 """
-Every device holds the whole model. So more devices let you train on a larger batch, but not a
-larger model.
+We scale the pixels, and hold out 1,024 training images as validation data, to watch during training. The test images
+stay unseen until the end.
 
+Nothing in the model knows about devices. We write functions that make it, so that each run can begin with a new one.
+"""
+
+
+# %% tags=["recipe", "data"]
+# Recipe: the data.
+def scale(images, labels):
+    return images.reshape(-1, 28, 28, 1) / np.float32(255), labels.astype("int32")
+
+
+train_examples = scale(x_train[1024:], y_train[1024:])
+validation_examples = scale(x_train[:1024], y_train[:1024])
+test_examples = scale(x_test, y_test)
+
+brightest = train_examples[0].max()
+assert 0.5 < brightest <= 1, (
+    f"The brightest pixel is {brightest:g}. Scale to 0 to 1, or change this check to suit your model."
+)
+
+
+# %% tags=["recipe", "model"]
+# Recipe: the model.
+def small_cnn():
+    return keras.Sequential(
+        [
+            keras.Input((28, 28, 1)),
+            layers.Conv2D(16, 3, activation="relu"),
+            layers.MaxPooling2D(),
+            layers.Conv2D(32, 3, activation="relu"),
+            layers.MaxPooling2D(),
+            layers.Flatten(),
+            layers.Dense(128, activation="relu"),
+            layers.Dense(10, dtype="float32"),  # Logits: a score for each digit, with no softmax.
+        ],
+        name="small_cnn",
+    )
+
+
+def new_model():
+    return nbhelpers.build_model(model) if model else small_cnn()
+
+
+def new_optimizer(total_steps):
+    # The rate falls to 0 along a cosine, which lets the last steps settle.
+    rate = keras.optimizers.schedules.CosineDecay(float(learning_rate), total_steps)
+    return keras.optimizers.Adam(rate)
+
+
+def new_metrics():
+    return [keras.metrics.SparseCategoricalAccuracy(name="accuracy")]
+
+
+loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+
+# %% [markdown]
+"""
+## First mistake: building the model too soon
+
+Keras places the weights and the batches for you, once you have set a **distribution**. `DataParallel` is the picture
+above. But a variable gets its place when it is made. A Keras variable's `value` is a JAX array, so we can ask where it is.
+"""
+
+# %%
+keras.distribution.set_distribution(None)  # In case this cell has run before.
+too_soon = new_model()
+keras.distribution.set_distribution(keras.distribution.DataParallel(devices=devices))
+in_time = new_model()
+
+copies = {}
+for when, built in (("before", too_soon), ("after", in_time)):
+    copies[when] = len(built.weights[0].value.addressable_shards)
+    print(f"Built {when} the distribution was set, its weights are on {copies[when]} device(s).")
+assert copies["after"] == len(devices), "Set the distribution before you build the model."
+
+# %% [markdown]
+"""
+So set the distribution first. With Colab's single chip both counts would be 1, and the mistake would wait until you moved to Kaggle's eight.
+
+## Second mistake: a short last batch
+
+The batch that you give Keras is the **global batch**: the examples of one step, on all the replicas together. It must
+divide among them. But data seldom ends with a whole batch. Here is what JAX says to 12 examples on eight devices.
+"""
+
+# %%
+try:
+    jax.device_put(np.ones((12, 20), "float32"), by_rows)
+except ValueError:
+    print("12 rows cannot be split evenly over 8 devices.")
+else:
+    raise AssertionError("JAX should have refused to split 12 rows over 8 devices.")
+
+# %% [markdown]
+"""
+Under `fit`, that error would come at the end of the first epoch. Even a short batch that does divide is a new shape,
+and so has to be compiled. The cure is to give every batch the same size.
+
+For training, we shuffle the row numbers, and leave out the few that fill no batch. Each pass leaves out different ones.
+NumPy is enough for data that fits in memory. For data in files, `fit` also takes a pipeline of **tf.data**,
+TensorFlow's library for that, which [lesson 7](07_input_pipeline.ipynb) explains.
+"""
+
+
+# %% tags=["recipe", "batches"]
+# Recipe: whole batches.
+def count_of(examples):
+    _, labels = examples
+    return len(labels)
+
+
+def take(examples, rows):
+    # tree.map applies a function to every array in nested tuples, lists and dicts.
+    return jax.tree.map(lambda array: array[rows], examples)
+
+
+def shuffled_rows(count, size, seed):
+    assert size <= count, f"batch_size={size} is larger than the {count:,} training examples."
+    random = np.random.default_rng(seed)
+    while True:
+        whole_batches = random.permutation(count)[: count // size * size]
+        yield from whole_batches.reshape(-1, size)
+
+
+# %% [markdown]
+"""
+A score must count every example once, so for validation and test data we cannot leave any out. We fill the last batch
+with **padding** instead, and give each row a **sample weight**, by which Keras multiplies its loss.
+
+The padding gets a weight of 0, and the real rows get a little more than 1. Suppose that 6 examples are padded to 8 rows.
+Keras adds up the 6 losses and divides by 8, and a weight of 8 / 6 on each cancels that.
+"""
+
+
+# %% tags=["recipe", "padding"]
+# Recipe: padded batches.
+def padded(examples, size, net):
+    real = count_of(examples)
+    total = math.ceil(real / size) * size
+    weights = np.where(np.arange(total) < real, total / real, 0).astype("float32")
+    shape = net.output_shape[1:-1]  # Of one example's losses: () for a classifier.
+    weights = np.repeat(weights, math.prod(shape)).reshape(total, *shape)
+    return *take(examples, np.arange(total) % real), weights  # The padding is the first rows again.
+
+
+# %% [markdown]
+"""
+Metrics heed those weights only if you pass them to `compile` as `weighted_metrics`. Plain `metrics` count the padding.
+
+## Third mistake: a label out of range
+
+Suppose that your ten classes are numbered from 1 to 10, where the model's outputs go from 0 to 9. A compiled
+program cannot stop to raise an error. So what loss does the label 10 get?
+"""
+
+# %%
+no_idea = np.zeros((1, 10), "float32")  # The same logit for every class.
+for label in (9, 10):
+    losses = keras.losses.sparse_categorical_crossentropy(
+        np.array([label]), no_idea, from_logits=True
+    )
+    print(f"The label {label} has a loss of {abs(losses[0]):.2f}.")
+assert losses[0] == 0, f"We expected no loss for a label out of range, and got {losses[0]}."
+
+# %% [markdown]
+"""
+It gets no loss at all. The model would never learn that class, and its training loss would look all the better for it. So
+check the labels on the host, before you train.
+"""
+
+
+# %% tags=["recipe", "labels"]
+# Recipe: check the labels.
+def check_labels(net):
+    if isinstance(loss, keras.losses.SparseCategoricalCrossentropy):
+        classes = net.output_shape[-1]
+        for _, labels in (train_examples, validation_examples, test_examples):
+            strays = np.setdiff1d(labels, [*range(classes), loss.get_config()["ignore_class"] or 0])
+            assert not strays.size, (
+                f"A label is {strays[0]}, but the model's classes go from 0 to {classes - 1}."
+            )
+
+
+# %% [markdown]
+"""
 ## Switch on bfloat16
 
 A matrix unit rounds its inputs to **bfloat16**, a 16-bit format with float32's range and only two or
 three decimal digits. But each layer's output is still stored as float32, and moving those outputs through
-the chip's memory is much of a step. The dtype policy **`mixed_bfloat16`** stores them in bfloat16 too, at half the
-size. It is *mixed* because the weights stay in float32, where a small update is not rounded away.
+HBM is much of a step.
 
-Set the policy before you build the model, and keep the last layer in float32, as ours is, for an accurate
-loss. Most CPUs are slow at bfloat16, so here we only predict with it.
+The dtype policy **`mixed_bfloat16`** stores them in bfloat16 too, at half the size. It is *mixed* because the weights stay
+in float32, where a small update is not rounded away.
+
+Set the policy before you build the model. Keep the last layer in float32, as ours is, for an accurate
+loss. Most CPUs are slow at bfloat16, so this cell sets it only if you have a TPU.
 """
 
-# %%
-keras.config.set_dtype_policy("mixed_bfloat16")
-mixed = new_model()
-keras.config.set_dtype_policy("float32")  # The policy is global, so put it back.
+# %% tags=["recipe", "precision"]
+# Recipe: the precision.
+policy = "mixed_bfloat16" if hardware == "tpu" else "float32"
+keras.config.set_dtype_policy(policy)
 
-mixed.set_weights(net.get_weights())
-hidden = mixed.layers[-2]
-print(
-    f"A hidden layer computes in {hidden.compute_dtype}, with weights in {hidden.variable_dtype}."
+# %% [markdown]
+"""
+## Train
+
+Two numbers are left to choose, and the first is the batch. **Start at 128 examples for each replica**, or 256 on v6e. Then double that
+for as long as the step fits in memory and trains more examples a second.
+
+There are two reasons. Loading weights into a matrix unit takes time, which a large batch shares out. And
+HBM is laid out in **tiles** of 8 x 128 numbers, so a part-filled tile wastes room. The price
+is fewer updates in an epoch, so on a CPU our small sample makes do with 256 examples in all.
+
+The second number is **`steps_per_execution`**. A chip can finish a small step faster than Python can ask for the next, and
+this option runs many steps in each call. Keras runs only whole calls, so we make it a divisor of the epoch. From Keras 3.16
+those steps become one compiled loop. On older versions, Colab's among them, the option saves little. That matters only if
+your step takes a few milliseconds or less, and then [lesson 15](15_jax_custom_loop.ipynb)'s loop is the cure.
+
+The cell makes its own model and batches. To try another `epochs`, `batch_size` or `learning_rate`, run the parameters
+cell and then this one.
+"""
+
+# %% tags=["recipe", "training", "nbval-ignore-output"]
+# Recipe: train.
+history = test = None  # Until this run has finished.
+usual_share = 256 // len(devices) if hardware == "cpu" else 128
+size = batch_size or usual_share * len(devices)
+assert size % len(devices) == 0, f"batch_size={size} does not divide over {len(devices)} replicas."
+steps = steps_per_epoch or max(count_of(train_examples) // size, 1)
+total_steps = epochs * steps
+most = steps_per_execution or (1 if hardware == "cpu" else 50)  # A CPU convolves slowly in a loop.
+steps_in_a_call = max(n for n in range(1, most + 1) if steps % n == 0)
+used = {"batch_size": size, "steps_per_epoch": steps, "steps_per_execution": steps_in_a_call}
+used |= {"learning_rate": float(learning_rate), "seed": seed}
+print(used)
+
+keras.utils.set_random_seed(seed)
+keras.distribution.set_distribution(keras.distribution.DataParallel(devices=devices))
+net = new_model()
+check_labels(net)
+net.compile(
+    new_optimizer(total_steps),
+    loss,
+    weighted_metrics=new_metrics(),
+    steps_per_execution=steps_in_a_call,
 )
 
-answers = mixed.predict(awkward, verbose=0)[: len(y)].argmax(axis=1)
-same_answers = np.mean(answers == logits.argmax(axis=1))
-if exact.accuracy > 0.9:
-    assert same_answers >= 0.99, f"It gives float32's answer for only {same_answers:.1%}."
-    print("It gives float32's answer for at least 99% of the images.")
-else:
-    print("A model that has hardly learned is full of near ties, so we skip the comparison.")
+began, seconds = [], []  # To time each epoch without its validation.
+clock = keras.callbacks.LambdaCallback(
+    on_epoch_begin=lambda epoch, logs: began.append(time.perf_counter()),
+    on_test_begin=lambda logs: seconds.append(time.perf_counter() - began[-1]),
+)
+net.fit(
+    (take(train_examples, rows) for rows in shuffled_rows(count_of(train_examples), size, seed)),
+    epochs=epochs,
+    steps_per_epoch=steps,  # The batches never end, so say where an epoch does.
+    validation_data=padded(validation_examples, size, net),
+    validation_batch_size=size,
+    shuffle=False,  # The rows are shuffled already.
+    callbacks=[keras.callbacks.TerminateOnNaN(), clock],
+    verbose=2,
+)
+assert np.isfinite(net.history.history["loss"]).all(), (
+    "The loss is not finite. Lower learning_rate."
+)
+history = net.history.history
 
 # %% [markdown]
 """
-## A saved model is not tied to JAX
-
-A saved model belongs to no backend and no device. To prove it, we load ours in a new process that runs
-Keras on TensorFlow, on the CPU, and predict the same images.
+The first epoch is the slowest, because it includes compiling. Its training loss is also far above its validation loss,
+because it averages over an epoch that began with random weights.
 """
 
 # %%
-net.save(settings.draft / "digits.keras")
-np.save(settings.draft / "images.npy", x.astype("float32") / 255)
-script = """
-import keras, numpy as np
-
-net = keras.saving.load_model("digits.keras", compile=False)
-np.save("logits.npy", net(np.load("images.npy")))
-print(keras.backend.backend(), end="")
-"""
-child = nbhelpers.start_processes(script, settings.draft, backend="tensorflow")
-child.wait()
-
-backend_gap = np.abs(np.load(settings.draft / "logits.npy") - logits).max()
-
-# %% tags=["needs-training"]
-tolerance = 1e-4 if settings.device == "cpu" else 0.02  # Accelerators multiply less precisely.
-allowed = tolerance * max(np.abs(logits).max(), 1)
-assert backend_gap < allowed, f"A logit differs by {backend_gap:.2g}, and we allow {allowed:.2g}."
-print(f"The logits under {child.output()} agree to {tolerance} of the largest.")
+assert history, "Training did not finish. Run its cell again."
+curves = {"training": history["loss"], "validation": history["val_loss"]}
+by_epoch = {name: dict(enumerate(values, 1)) for name, values in curves.items()}
+nbhelpers.plots.lines(by_epoch, "Loss during training", "epoch", "loss")
 
 # %% [markdown]
 """
-A model also comes the other way, as long as it is written with Keras's layers and `keras.ops`, and has no
-`tf.*` operations inside.
+Does bfloat16 change the answers? You can find out before you have a chip. Give the trained weights to one model under
+each policy, and ask both about some validation images. Rounding can only tip a near tie. A model that has hardly learned
+is full of those, so we make no claim about one.
+"""
 
+# %%
+inputs, _ = take(validation_examples, slice(200))
+answers = []
+for name in ("float32", "mixed_bfloat16"):
+    keras.config.set_dtype_policy(name)
+    copy = new_model()
+    keras.config.set_dtype_policy(policy)  # The policy is global, so put it back.
+    copy.set_weights(net.get_weights())
+    answers.append(np.argmax(copy(inputs), axis=-1))
+
+same_answers = np.mean(answers[0] == answers[1])
+if history.get("val_accuracy", [0])[-1] > 0.9:
+    assert same_answers >= 0.99, (
+        f"The policies agree on only {same_answers:.1%}. Keep this model's delicate layers in float32."
+    )
+    print("The two policies agree on at least 99% of their answers.")
+else:
+    print(f"They agree on {same_answers:.1%}. With no accuracy above 0.9, we skip the check.")
+
+# %% [markdown]
+"""
+## Score once, and save
+
+When you have finished choosing by the validation data, score the test set. The saved file holds one copy of each
+weight, and nothing about the backend or the devices that trained it.
+
+Two things keep a bad run from replacing a good model. If you set `min_accuracy`, a model whose validation accuracy is below it is
+not saved. And the file goes first into a subfolder called `draft`. **The notebook's last cell puts it in place**, as
+`outputs/13_keras_on_jax/model.keras`, unless a check has failed. So run that collapsed cell too. Then you can
+give that path to [lesson 6](06_cpu_inference.ipynb) as its `model_file`.
+"""
+
+# %% tags=["recipe", "saving", "nbval-ignore-output"]
+# Recipe: score and save.
+assert history, "Training did not finish. Run its cell again."
+assert np.isfinite(history["val_loss"][-1]), (
+    "The validation loss is not finite. Lower learning_rate, or look for a NaN in that data."
+)
+if min_accuracy is not None:
+    assert "val_accuracy" in history, 'min_accuracy needs a metric with name="accuracy".'
+    reached = history["val_accuracy"][-1]
+    assert reached >= float(min_accuracy), (
+        f"The validation accuracy is {reached:.4f}, which is below min_accuracy={min_accuracy}."
+    )
+
+x, y, weights = padded(test_examples, size, net)
+test = net.evaluate(x, y, size, sample_weight=weights, verbose=0, return_dict=True)
+net.save(folder / "model.keras")
+rounded = {name: round(value, 4) for name, value in test.items()}
+print(f"On {count_of(test_examples):,} test examples:", rounded)
+
+# %% [markdown]
+"""
+## Check the run
+
+A wrong score looks just like a right one, so we check two things that no error would reveal. The optimizer counts its own
+steps, and that count must be the one that we asked for. And Keras on one CPU device, which needs no padding, must give
+the saved model the same score.
+"""
+
+# %% tags=["proof", "needs-training"]
+taken = int(net.optimizer.iterations.numpy())
+wanted = total_steps // (net.optimizer.gradient_accumulation_steps or 1)
+assert taken == wanted, (
+    f"Training took {taken} steps, and should have taken {wanted}. "
+    "If you stop it early, change this check."
+)
+
+with keras.distribution.DataParallel(devices=jax.devices("cpu")[:1]).scope():
+    from_file = new_model()
+    from_file.load_weights(folder / "model.keras")
+    from_file.compile(loss=loss, metrics=new_metrics())
+    plain = from_file.evaluate(*test_examples, batch_size=100, verbose=0, return_dict=True)
+
+tolerance = 1e-4 if hardware == "cpu" else 0.02  # An accelerator rounds its products.
+for name, exact in plain.items():
+    assert np.allclose(test[name], exact, rtol=tolerance, atol=tolerance / 10), (
+        f"Our test {name} is {test[name]:.5f}, but plain Keras finds {exact:.5f}. "
+        "Does every example count, and count only once?"
+    )
+print("Training took the steps that we asked for, and plain Keras agrees with the score.")
+
+# %% [markdown]
+"""
 ## Exercise
 
 Return `array` as a JAX array whose rows are split evenly over `devices`, which is a list. You
@@ -447,71 +574,53 @@ nbhelpers.exercises.check(split_rows)
 </details>
 """
 
-# %% [markdown] tags=["recipe"]
+# %% [markdown] tags=["take-away"]
 """
-## The recipe
+## Take it with you
 
-The whole lesson with no help from the course, and no TensorFlow. It is written for Colab's and
-Kaggle's TPUs, and downloads MNIST unless `MNIST_FILE` names a copy.
+The cells that begin with `# Recipe` are a complete program. It needs neither the course nor TensorFlow, so it is
+written for Colab's and Kaggle's TPUs as they come.
 
-It has one thing more, because a free TPU can be taken away at any moment. `BackupAndRestore` saves the
-run after each epoch, and if you start the program again, `fit` resumes from there.
-[Lesson 11](11_checkpoints.ipynb) says where to keep that folder.
+1. Begin a new notebook or script with the lines below. They download MNIST, unless `MNIST_FILE` names a copy.
+2. Add this lesson's parameters cell. Of its first six values, only `seed` is still used. Leave `model` as `None`.
+3. Add the recipe's cells in order, and delete the two lines that mention `settings`.
 
 ```python
-import math
 import os
+from pathlib import Path
 
-os.environ["KERAS_BACKEND"] = "jax"
+os.environ["KERAS_BACKEND"] = "jax"  # Before Keras is imported.
 
+import jax
 import keras
 import numpy as np
 
-devices = keras.distribution.list_devices()
-keras.distribution.set_distribution(keras.distribution.DataParallel(devices=devices))
-keras.config.disable_flash_attention()  # On a TPU it makes attention without a mask causal.
-if devices[0].startswith("tpu"):
-    keras.config.set_dtype_policy("mixed_bfloat16")
-print("Training on", devices)
+devices, folder = jax.devices(), Path()
 
 url = "https://storage.googleapis.com/tensorflow/tf-keras-datasets/mnist.npz"
 mnist = np.load(os.getenv("MNIST_FILE") or keras.utils.get_file(origin=url))
-x_train, x_test = (mnist[name].reshape(-1, 784) / np.float32(255) for name in ("x_train", "x_test"))
-y_train, y_test = mnist["y_train"].astype("int32"), mnist["y_test"].astype("int32")
-
-batch_size = 128 * len(devices)
-steps = len(y_train) // batch_size
-whole = steps * batch_size  # Training leaves out a short last batch,
-rows = math.ceil(len(y_test) / batch_size) * batch_size  # and scoring pads it.
-chosen = np.arange(rows) % len(y_test)
-weights = np.where(np.arange(rows) < len(y_test), rows / len(y_test), 0).astype("float32")
-
-hidden = keras.layers.Dense(256, "relu")
-model = keras.Sequential([keras.Input((784,)), hidden, keras.layers.Dense(10, dtype="float32")])
-loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-in_a_call = max(count for count in range(1, 65) if steps % count == 0)  # A divisor of the epoch.
-optimizer = keras.optimizers.Adam(3e-3)
-model.compile(optimizer, loss, weighted_metrics=["accuracy"], steps_per_execution=in_a_call)
-
-resume = keras.callbacks.BackupAndRestore("backup")
-model.fit(x_train[:whole], y_train[:whole], batch_size, epochs=5, callbacks=[resume], verbose=2)
-model.save("digits.keras")  # It loads on any backend and device.
-
-_, accuracy = model.evaluate(
-    x_test[chosen], y_test[chosen], batch_size, sample_weight=weights, verbose=0
-)
-print(f"Test accuracy: {accuracy:.3f}")
+x_train, y_train, x_test, y_test = (mnist[name] for name in ("x_train", "y_train", "x_test", "y_test"))
 ```
-"""
 
-# %% [markdown]
-"""
+The cell under "Check the run" works there too. Outside the course there is no draft, so saving replaces `model.keras` at once.
+
+Then make it your own, here or there, by changing two cells.
+
+- **The data cell** must define `train_examples`, `validation_examples` and `test_examples`. Each is a pair of NumPy
+  arrays, the inputs and the labels. The inputs may also be a dict of arrays. In the course, also set `source` to a
+  name for your data.
+- **The model cell** must define `new_model`, `new_optimizer`, `new_metrics` and `loss`. The model must begin with
+  `keras.Input`, and have one output. Write it with Keras's layers and `keras.ops`, because JAX cannot run `tf.*` operations.
+
+A free TPU can be taken away at any moment. [Lesson 11](11_checkpoints.ipynb) shows how a long run survives that.
+
 ## Takeaways
 
-- Choose the backend before importing Keras, and the distribution before building the model.
+- Choose the backend before you import Keras, and set the distribution before you build the model.
 - `DataParallel` copies the weights and splits the batch, and the computation follows the data.
-- Start at 128 examples for each replica, and keep every batch that size: drop the last for training, and
+- Start at 128 examples for each replica, and keep every batch that size. Leave out the remainder for training, and
   pad it for scoring.
+- Check your labels yourself, because JAX will not.
 - On a TPU, set `steps_per_execution`, and the policy `mixed_bfloat16`.
 
 Next: [14. Your own model and data](14_your_own_model.ipynb).
@@ -521,20 +630,28 @@ The JAX shortcut goes on with [15. A custom loop on JAX](15_jax_custom_loop.ipyn
 
 # %% tags=["bookkeeping", "nbval-ignore-output"]
 # Bookkeeping: put this run's files in place, and its figures in results.json.
+assert test, "The model that was trained last has not been scored. Run that cell first."
+step_seconds = np.mean(seconds[1:]) / steps if len(seconds) > 1 else None
 results = nbhelpers.save_results(
     settings,
-    plan,
-    mnist,
-    (test["loss"], test["accuracy"], len(mnist.y_test)),
+    **used,
+    model=net.name,
+    replicas=len(devices),
+    data=source,
+    train_examples=count_of(train_examples),
+    epochs=len(history["loss"]),
+    optimizer=type(net.optimizer).__name__,
     steps=net.optimizer.iterations.numpy(),
-    steps_per_execution=net.steps_per_execution,
-    examples_per_second=timer.examples_per_second,
-    step_seconds=timer.seconds_per_step,
-    estimated_step_seconds=estimate.estimated_step_seconds,
-    estimated_for=estimate.tpu,
-    history={name.replace("val_", "test_"): values for name, values in history.items()},
+    history=history,
+    validation_loss=history["val_loss"][-1],
+    validation_accuracy=history.get("val_accuracy", [None])[-1],
+    test_loss=test["loss"],
+    test_accuracy=test.get("accuracy"),
+    test_examples=count_of(test_examples),
+    examples_per_second=step_seconds and size / step_seconds,
+    step_seconds=step_seconds,
+    estimated_step_seconds=None,
+    estimated_for=None,
     bfloat16_same_answers=same_answers,
-    weight_copies=copies,
-    padding_gap=padding_gap,
-    backend_gap=backend_gap,
+    weight_copies=copies["after"],
 )
