@@ -4,7 +4,6 @@ import contextlib
 import sys
 import time
 from argparse import Namespace
-from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -21,9 +20,9 @@ RATE = 1e-3
 
 class Recipe(NamedTuple):
     backend: str
-    tuned: bool = False  # The course's loop, instead of fit.
+    tuned: bool = False  # A lesson's loop, instead of fit.
     steps_per_execution: int = 50
-    reads_tfds: bool = False  # Instead of nbhelpers.training_batches.
+    reads_tfds: bool = False  # Instead of arrays in memory.
     jit_compile: bool | str = "auto"
 
 
@@ -34,123 +33,179 @@ RECIPES = {
     "lesson_5": Recipe("tensorflow", tuned=True),
     "jax": Recipe("jax"),
     "jax_single": Recipe("jax", steps_per_execution=1),
-    "tuned_jax": Recipe("jax", tuned=True),
+    "lesson_15": Recipe("jax", tuned=True),
 }
 
 
-def compete(name: str, replicas: int, options: Namespace, referee: Connection) -> None:
-    """Train one epoch each time that the referee says so, and send back how long it took."""
-    sys.stdout = sys.stderr  # Standard output is for the table.
-    recipe = RECIPES[name]
-    nbhelpers.setup(recipe.backend, options.device, options.tpu_name)
-    device = choose_device(options.device, options.tpu_name, replicas)
-    import keras
+class Turns:
+    """Waits for the referee's word before each epoch, and sends back how long a step took."""
 
-    from nbhelpers.training.plan import largest_divisor
+    def __init__(self, referee: Connection, options: Namespace) -> None:
+        self._referee, self._options, self._left = referee, options, options.epochs
 
-    strategy: Any = None  # On one CPU nobody would use one.
-    scope: Any = contextlib.nullcontext()
-    if (device, replicas) != ("cpu", 1):
-        strategy = nbhelpers.connect(device, options.tpu_name, replicas)
-        scope, replicas = strategy.scope(), strategy.num_replicas_in_sync
-    mnist = nbhelpers.load_data("mnist", "full")
-    steps_per_epoch = options.steps_per_epoch or mnist.train_examples // options.batch_size
-    steps = options.epochs * steps_per_epoch
-    fused_steps = largest_divisor(steps_per_epoch, at_most=recipe.steps_per_execution)
-    began = 0.0
+    def announce(self, net: Any) -> None:
+        facts = {"device": self._options.device, "replicas": self._options.replicas}
+        self._referee.send(facts | {"flops_a_step": _flops(net, self._options)})
 
-    def begin_epoch(*_: Any) -> None:
-        nonlocal began
-        referee.recv()
-        began = time.perf_counter()
+    def begin(self, *_: Any) -> None:
+        self._referee.recv()
+        self._began = time.perf_counter()
 
-    def end_epoch(*_: Any) -> None:
-        referee.send((time.perf_counter() - began) / steps_per_epoch)
+    def end(self, *_: Any) -> None:
+        self._referee.send((time.perf_counter() - self._began) / self._options.steps_per_epoch)
 
-    epochs_left = options.epochs
-
-    def between_epochs(_: Any) -> dict[str, float]:
-        nonlocal epochs_left
-        end_epoch()
-        if epochs_left := epochs_left - 1:
-            begin_epoch()
+    def between_epochs(self, *_: Any, **__: Any) -> dict[str, float]:
+        """Stands where a lesson would validate."""
+        self.end()
+        self._left -= 1
+        if self._left:
+            self.begin()
         return {}
 
-    def begin_training(net: Any) -> None:
-        facts = {"device": device, "replicas": replicas, "flops_a_step": _flops(net, options)}
-        referee.send(facts)
-        if recipe.tuned:
-            begin_epoch()
 
+def compete(name: str, replicas: int, given: Namespace, referee: Connection) -> None:
+    sys.stdout = sys.stderr  # Standard output is for the table.
+    recipe = RECIPES[name]
+    nbhelpers.setup(recipe.backend, given.device, given.tpu_name)
+    device = choose_device(given.device, given.tpu_name, replicas)
+    strategy = None  # On one CPU nobody would use one.
+    if (device, replicas) != ("cpu", 1):
+        strategy = nbhelpers.connect(device, given.tpu_name, replicas)
+        replicas = strategy.num_replicas_in_sync
+    mnist = nbhelpers.load_data("mnist", "full")
+    steps = given.steps_per_epoch or mnist.train_examples // given.batch_size
+    in_a_call = max(n for n in range(1, recipe.steps_per_execution + 1) if steps % n == 0)
+    numbers = {"steps_per_epoch": steps, "steps_per_execution": in_a_call}
+    options = Namespace(**vars(given) | numbers | {"device": device, "replicas": replicas})
+
+    turns = Turns(referee, options)
     if name == "lesson_5":
-        numbers = {"steps_per_epoch": steps_per_epoch, "steps_per_execution": fused_steps}
-        given = vars(options) | numbers | {"device": device}
-        net, optimizer = _lesson_5(Namespace(**given), strategy, begin_training, between_epochs)
+        net, optimizer = _lesson_5(options, strategy, turns)
+    elif name == "lesson_15":
+        net, optimizer = _lesson_15(options, mnist, turns)
     else:
-        keras.utils.set_random_seed(options.seed)
-        with scope:
-            net = _build_model(options.model)
-            # At a constant rate, the order of the last few batches moves accuracy by half a point.
-            optimizer = keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(RATE, steps))
-            net.compile(
-                optimizer,
-                keras.losses.SparseCategoricalCrossentropy(from_logits=True),
-                metrics=["accuracy"],
-                steps_per_execution=fused_steps,
-                jit_compile=recipe.jit_compile,
-            )
-        if recipe.reads_tfds:
-            batches = _textbook_pipeline(options)
-        else:
-            x, y = mnist.x_train, mnist.y_train
-            batches = nbhelpers.training_batches(x, y, options.batch_size, options.seed)
-
-        begin_training(net)
-        if recipe.tuned:
-            reports: dict[str, Any] = {"report_every": steps_per_epoch, "on_report": between_epochs}
-            nbhelpers.train(net, batches, steps, steps_per_execution=fused_steps, **reports)
-        else:
-            # Keras reads the epoch's metrics, and so waits for the device, before it calls back.
-            timing = keras.callbacks.LambdaCallback(begin_epoch, end_epoch)
-            length = {"epochs": options.epochs, "steps_per_epoch": steps_per_epoch}
-            net.fit(batches, callbacks=[timing], shuffle=False, verbose=0, **length)
+        net, optimizer = _fit(recipe, options, strategy, mnist, turns)
     referee.recv()
-    test = nbhelpers.score(nbhelpers.predict(net, mnist.x_test, scale_pixels=True), mnist.y_test)
     referee.send(
         {
-            "accuracy": test.accuracy,
+            "accuracy": _accuracy(net, mnist),
             "steps": int(optimizer.iterations.numpy()),
             "peak_flops": _peak_flops(device, replicas) if recipe.tuned else None,
         }
     )
 
 
-def _lesson_5(
-    options: Namespace,
-    strategy: Any,
-    begin_training: Callable[[Any], None],
-    between_epochs: Callable[[Any], dict[str, float]],
+def _fit(
+    recipe: Recipe, options: Namespace, strategy: Any, mnist: Any, turns: Turns
 ) -> tuple[Any, Any]:
-    """Run the lesson's own cells. Where it would validate, the referee gives the others a turn."""
-    import tensorflow as tf
+    import keras
 
-    def make_scorer(net: Any, _loss: Any) -> Callable[[Any], dict[str, float]]:
-        begin_training(net)
-        return between_epochs
+    keras.utils.set_random_seed(options.seed)
+    with strategy.scope() if strategy else contextlib.nullcontext():
+        net = _build_model(options.model)
+        # At a constant rate, the order of the last few batches moves accuracy by half a point.
+        rate = keras.optimizers.schedules.CosineDecay(
+            RATE, options.epochs * options.steps_per_epoch
+        )
+        net.compile(
+            keras.optimizers.Adam(rate),
+            keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+            # As in the lesson that it races: lesson 5's step has a metric, and lesson 15's none.
+            metrics=["accuracy"] if recipe.backend == "tensorflow" else None,
+            steps_per_execution=options.steps_per_execution,
+            jit_compile=recipe.jit_compile,
+        )
+    batches = _textbook_pipeline(options) if recipe.reads_tfds else _best_pipeline(options, mnist)
+    turns.announce(net)
+    # Keras reads the epoch's metrics, and so waits for the device, before it calls back.
+    timing = keras.callbacks.LambdaCallback(turns.begin, turns.end)
+    length = {"epochs": options.epochs, "steps_per_epoch": options.steps_per_epoch}
+    net.fit(batches, callbacks=[timing], shuffle=False, verbose=0, **length)
+    return net, net.optimizer
 
-    strategy = strategy or tf.distribute.get_strategy()
-    settings = Namespace(
-        connect=lambda: strategy, device=options.device, preset="full", folder=None
-    )
-    definitions = "parameters", "connect", "loop", "fusing", "data", "model"
-    names = run_cells(5, *definitions, settings=settings)
+
+def _train(lesson: int, names: dict[str, Any], options: Namespace) -> tuple[Any, Any]:
+    """Run a lesson's own training cell, with the race's numbers."""
     for name in ("epochs", "steps_per_epoch", "steps_per_execution", "batch_size", "seed"):
         names[name] = getattr(options, name)
-    names |= {"learning_rate": RATE, "make_scorer": make_scorer}
-    names["new_model"] = lambda: _build_model(options.model)
-    [training] = tagged(twin_of(5), "training")
+    names["learning_rate"] = RATE
+    [training] = tagged(twin_of(lesson), "training")
     execute(training.source, names)
     return names["net"], names["optimizer"]
+
+
+def _lesson_5(options: Namespace, strategy: Any, turns: Turns) -> tuple[Any, Any]:
+    import tensorflow as tf
+
+    def make_scorer(net: Any, _loss: Any) -> Any:
+        turns.announce(net)
+        turns.begin()
+        return turns.between_epochs
+
+    strategy = strategy or tf.distribute.get_strategy()
+    settings = Namespace(connect=lambda: strategy, device=options.device, preset="full", draft=None)
+    definitions = "parameters", "connect", "loop", "fusing", "data", "model"
+    names = run_cells(5, *definitions, settings=settings)
+    names |= {"make_scorer": make_scorer, "new_model": lambda: _build_model(options.model)}
+    return _train(5, names, options)
+
+
+def _lesson_15(options: Namespace, mnist: Any, turns: Turns) -> tuple[Any, Any]:
+    import keras
+
+    def new_model() -> Any:
+        net = _build_model(options.model)
+        net.evaluate = turns.between_epochs
+        turns.announce(net)
+        turns.begin()
+        return net
+
+    keras.distribution.set_distribution(None)  # The lesson places its own arrays.
+    given = {"settings": Namespace(device=options.device, draft=None), **vars(mnist)}
+    definitions = (
+        "connect",
+        "data",
+        "batches",
+        "model",
+        "labels",
+        "state",
+        "step",
+        "placing",
+        "loop",
+    )
+    names = run_cells(15, *definitions, replicas=options.replicas, **given)
+    names["new_model"] = new_model
+    return _train(15, names, options)
+
+
+def _accuracy(net: Any, mnist: Any) -> float:
+    import keras
+
+    keras.distribution.set_distribution(None)
+    with keras.device("cpu"):
+        copy = keras.models.clone_model(net)
+        copy.set_weights(net.get_weights())
+        logits = [copy(images / np.float32(255)) for images in np.split(mnist.x_test, 20)]
+    return float(np.mean(np.concatenate(logits).argmax(axis=1) == mnist.y_test))
+
+
+def _best_pipeline(options: Namespace, mnist: Any) -> Any:
+    """The fastest that we found for `fit`: it gathers several batches from memory at once."""
+    import tensorflow as tf
+
+    images, labels = tf.constant(mnist.x_train), tf.constant(mnist.y_train)
+    size, block = options.batch_size, min(max(2**20 // (options.batch_size * 784), 1), 32)
+    whole = len(labels) // size * size
+
+    def rows_of_pass(_: Any) -> Any:
+        rows = tf.random.shuffle(tf.range(len(labels)))[:whole]
+        return tf.data.Dataset.from_tensor_slices(tf.reshape(rows, [-1, size]))
+
+    def gathered(rows: Any) -> Any:
+        return tf.cast(tf.gather(images, rows), tf.float32) * (1 / 255), tf.gather(labels, rows)
+
+    blocks = tf.data.Dataset.counter().flat_map(rows_of_pass).batch(block, drop_remainder=True)
+    return blocks.map(gathered).prefetch(2).unbatch().repeat()
 
 
 def _build_model(name: str) -> Any:

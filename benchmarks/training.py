@@ -1,4 +1,4 @@
-"""Race lesson 5's cells, and the loop on JAX, against `fit` on full MNIST.
+"""Race the cells of lessons 5 and 15 against `fit` on full MNIST.
 
 Every recipe trains the same model with Adam, on the same data, batch and steps. On a CPU they
 take turns, an epoch each, so that a slow moment of the machine falls on all alike. An accelerator

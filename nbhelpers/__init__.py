@@ -1,26 +1,51 @@
-"""Plumbing for the Keras-on-TPU lessons. `__init__.pyi` lists the public names.
+"""Plumbing for the Keras-on-TPU lessons.
 
 Each name is imported on first use, because set-up has to run before TensorFlow is loaded.
 """
 
-import ast
-from pathlib import Path
 from typing import Any
 
 from nbhelpers._errors import import_part
 
 __version__ = "0.4.0"
 
-_MODULE_OF = {
-    alias.name: line.module.partition(".")[2] or alias.name
-    for line in ast.parse(Path(__file__).with_suffix(".pyi").read_bytes()).body
-    if isinstance(line, ast.ImportFrom)
-    for alias in line.names
+_NAMES_IN = {
+    "exercises": "exercises",
+    "plots": "plots",
+    "_errors": "CheckpointError DataError ParameterError ProcessError SetupError UnavailableError",
+    "_preflight": "preflight stored_preflights",
+    "backends.devices": "connect cpu_strategy",
+    "data.datasets": "check_tfds load_data",
+    "images.backbones": "build_backbone",
+    "images.sets": "load_images",
+    "lesson.comparison": "compare_results",
+    "lesson.results": "save_results",
+    "lesson.settings": "start",
+    "lesson.timing": "EpochTimer time_call",
+    "runtime.network": "check_preset",
+    "runtime.processes": "start_processes",
+    "runtime.setup": "setup",
+    "training.checkpoints": "Checkpoints",
+    "training.models": "build_model",
+    "training.optimizer": "FusedAdam",
+    "training.scoring": "largest_difference",
+}
+_MODULE_OF = {name: module for module, names in _NAMES_IN.items() for name in names.split()}
+_INSTEAD_OF = {
+    "configure": "Call start(lesson, globals()).",
+    "plan_training": "Write the numbers in your notebook, as lesson 3's training cell does.",
+    "train": "Call fit, or copy the loop of lesson 5 or 15.",
+    "training_batches": "Copy lesson 11's replayable_batches, and scale the inputs yourself.",
+    "evaluation_batches": "Copy lesson 3's padded_batches, and scale the inputs yourself.",
+    "predict": "Scale the inputs as in training, and call model.predict, as lesson 0 does.",
+    "score": "Call model.evaluate, with a loss that says from_logits, as lesson 3 does.",
 }
 __all__ = list(_MODULE_OF)
 
 
 def __getattr__(name: str) -> Any:
+    if name in _INSTEAD_OF:
+        raise AttributeError(f"nbhelpers.{name} is gone. {_INSTEAD_OF[name]}")
     if name not in _MODULE_OF:
         raise AttributeError(f"module 'nbhelpers' has no attribute {name!r}")
     module = import_part(_MODULE_OF[name], name)

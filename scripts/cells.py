@@ -41,12 +41,19 @@ def programs_of(number: int) -> list[str]:
     """What a reader takes away from a lesson, put together as that lesson tells them to."""
     notebook = twin_of(number)
     recipe = tagged(notebook, "recipe")
-    if recipe and recipe[0].cell_type == "markdown":
-        return FENCED.findall(recipe[0].source)
     code = "\n\n".join(cell.source for cell in recipe)
-    if number not in (2, 3, 4, 5):
-        return [code] if code else []
-    opening = programs_of(1)
-    for cell in tagged(notebook, "take-away"):
-        opening += [*FENCED.findall(cell.source), tagged(notebook, "parameters")[0].source]
-    return ["\n\n".join([*opening, re.sub(r"(?m)^.*\bsettings\..*\n", "", code)])]
+    without_us = re.sub(r"(?m)^.*\bsettings\..*\n", "", code)
+    given = [
+        block for cell in tagged(notebook, "take-away") for block in FENCED.findall(cell.source)
+    ]
+    parameters = [tagged(notebook, "parameters")[0].source] if given else []
+    if number in (2, 3, 4, 5):
+        programs = [[*programs_of(1), *given, *parameters, without_us]]
+    elif number in (13, 15):
+        programs = [[*given, *parameters, without_us]]
+    elif number == 11:
+        on_jax, ending = given
+        programs = [[opening, code, ending] for opening in (*programs_of(1), on_jax)]
+    else:
+        programs = [[code]] if code else []
+    return ["\n\n".join(parts) for parts in programs]

@@ -1,3 +1,4 @@
+import contextlib
 import importlib.util
 import os
 import platform
@@ -90,6 +91,32 @@ def tiny_model(replicas=1, optimizer=None, activation="relu", **options):
 def tiny_data(rows=64):
     random = np.random.default_rng(0)
     return random.normal(size=(rows, 4)).astype("float32"), random.integers(0, 3, rows, "int32")
+
+
+def tiny_batches(start=0):
+    """Batches of 16 from step `start` on, in the order that the stored checkpoints trained in."""
+    import tensorflow as tf
+
+    x, y = tiny_data()
+    orders = [
+        np.argsort(tf.random.stateless_uniform([64], [0, number], dtype=tf.float64), kind="stable")
+        for number in range(start // 4, start // 4 + 50)
+    ]
+    rows = np.reshape(orders, (-1, 16))[start % 4 :]
+    return tf.data.Dataset.from_tensor_slices((x[rows], y[rows])).repeat()
+
+
+def train_steps(model, start, stop, replicas=1):
+    """`replicas` is 0 for a model that was built under no strategy."""
+    with nbhelpers.cpu_strategy(replicas).scope() if replicas else contextlib.nullcontext():
+        model.fit(tiny_batches(start), steps_per_epoch=stop - start, shuffle=False, verbose=0)
+
+
+def score_of(logits, labels):
+    """The cross-entropy and the accuracy, in NumPy."""
+    logits = np.asarray(logits, np.float64)
+    losses = np.logaddexp.reduce(logits, axis=1) - logits[np.arange(len(labels)), labels]
+    return losses.mean(), np.mean(logits.argmax(axis=1) == labels)
 
 
 @pytest.fixture(autouse=True)

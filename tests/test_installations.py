@@ -147,7 +147,7 @@ import keras, tensorflow_datasets as tfds; tfds.core
 with strategy.scope():
     net = nbhelpers.build_model("mlp"); net.compile("adam", "sparse_categorical_crossentropy")
 mnist = nbhelpers.load_data("mnist")
-nbhelpers.train(net, nbhelpers.training_batches(mnist.x_train, mnist.y_train, 8), 2)
+net.fit(mnist.x_train[:16] / 255, mnist.y_train[:16], 8)
 """
     done = run(python, "-c", code, **options)
     assert done.returncode == 0, done.stderr[-3000:]

@@ -7,7 +7,6 @@ later code.
 
 import json
 import shutil
-import sys
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +14,7 @@ import jupytext
 import keras
 import numpy as np
 import pytest
-from conftest import BACKEND, run, tiny_data, tiny_model
+from conftest import BACKEND, tiny_batches, tiny_data, tiny_model, train_steps
 from packaging.version import Version
 
 import nbhelpers
@@ -48,18 +47,9 @@ def test_a_released_model_with_fused_adam_loads_whole_and_trains_on(version):
     fused_adam = nbhelpers.FusedAdam  # Naming it registers it with Keras.
     loaded = keras.saving.load_model(RELEASES[version] / "fused_adam.keras")
     assert type(loaded.optimizer) is fused_adam
-    nbhelpers.train(loaded, nbhelpers.training_batches(*tiny_data(), 16), 8, start_step=4)
+    train_steps(loaded, 4, 8, replicas=0)
     assert loaded.optimizer.iterations.numpy() == 8
     assert nbhelpers.largest_difference(loaded.get_weights(), expected.get_weights()) < 1e-6
-
-
-@pytest.mark.later_lesson
-def test_naming_train_is_enough_to_load_fused_adam():
-    code = "import keras, sys; from nbhelpers import train; "
-    code += "[keras.saving.load_model(path) for path in sys.argv[1:]]"
-    files = [release / "fused_adam.keras" for release in RELEASES.values()]
-    done = run(sys.executable, "-c", code, *files)
-    assert done.returncode == 0, done.stderr
 
 
 def copy_of(name, tmp_path, release=SECOND_RELEASE):
@@ -87,11 +77,11 @@ def fit_from(step, model, callbacks, epochs=30):
     held_out = (part[64:] for part in tiny_data(96))
     with nbhelpers.cpu_strategy(1).scope():
         model.fit(
-            nbhelpers.training_batches(*tiny_data(), 16, 0, step),
+            tiny_batches(step),
             initial_epoch=step // 4,
             epochs=epochs,
             steps_per_epoch=4,
-            validation_data=nbhelpers.evaluation_batches(*held_out, 16),
+            validation_data=tuple(held_out),
             callbacks=callbacks,
             shuffle=False,
             verbose=0,

@@ -119,8 +119,8 @@ def _use_keras_for_hub() -> None:
 
 def _is_news(record: logging.LogRecord) -> bool:
     """Drop TensorFlow's chatter about what the lessons do on purpose, and keep its warnings."""
-    expected = ("eagerly has significant overhead", "triggered tf.function retracing")
-    return record.levelno > logging.INFO and not any(text in str(record.msg) for text in expected)
+    is_expected = "eagerly has significant overhead" in str(record.msg)
+    return record.levelno > logging.INFO and not is_expected
 
 
 def _mend(before: Machine, found: Diagnosis) -> Machine:

@@ -12,7 +12,10 @@ from nbhelpers._internals import inner_layers
 
 # What may differ when the same run goes on: names, the device's precision, the phase of
 # fine-tuning, how the weights began, and what varies with the versions of Keras and Python.
-FREE = ("name", "dtype", "trainable", "seed", "batch_shape", "module", "registered_name", "code")
+FREE = (
+    *("name", "inbound_nodes", "input_layers", "output_layers", "batch_shape", "build_input_shape"),
+    *("dtype", "trainable", "seed", "module", "registered_name", "code"),
+)
 
 
 def configuration_of(model: keras.Model) -> dict[str, Any]:

@@ -511,7 +511,8 @@ Then make it your own, here or there, by changing two cells.
 For large examples, lower `batch_size` to fit the chip, and the training cell's shuffle buffer to fit the host.
 
 A free TPU can be taken away at any moment, so for a long run add `keras.callbacks.BackupAndRestore("backup")` to the
-callbacks. [Lesson 11](11_checkpoints.ipynb) says where to keep that folder.
+callbacks. Delete that folder whenever you change the model, or `fit` will resume from it.
+[Lesson 11](11_checkpoints.ipynb) says where to keep it.
 
 ## Takeaways
 

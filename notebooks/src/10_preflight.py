@@ -35,7 +35,7 @@ assert preflight_method in ("auto", "estimate", "compile"), (
     f"preflight_method must be auto, estimate or compile, not {preflight_method!r}."
 )
 
-# %%
+# %% tags=["checker"]
 import keras
 import matplotlib.pyplot as plt
 import numpy as np

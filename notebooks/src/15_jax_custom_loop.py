@@ -24,7 +24,7 @@ preset: str = "auto"  # quick (a sample), full (all the data) or auto (full on a
 seed: int = 0  # The same seed repeats a CPU run
 output_dir: str = "outputs"  # Results go in a subfolder named after the lesson
 model: Optional[str] = None  # None is the model on this page. Or name small_cnn or wide_cnn
-epochs: int = 5  # Rounds of training, each of steps_per_epoch steps
+epochs: int = 10  # Rounds of training, each of steps_per_epoch steps
 steps_per_epoch: Optional[int] = None  # None is one pass over the training examples
 batch_size: Optional[int] = None  # The global batch. None is 128 a replica, or 256 in all on a CPU
 learning_rate: float = 0.003  # Adam's rate at the start
@@ -493,6 +493,7 @@ print(used)
 keras.utils.set_random_seed(seed)
 keras.config.set_dtype_policy("mixed_bfloat16" if hardware == "tpu" else "float32")
 net, optimizer = new_model(), new_optimizer(total_steps)
+keras.config.set_dtype_policy("float32")  # The policy is global, so put it back.
 check_labels(net)
 net.compile(optimizer, loss, metrics=new_metrics())  # For evaluate.
 state = place(state_of(net, optimizer), devices)

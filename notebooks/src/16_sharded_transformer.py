@@ -12,6 +12,9 @@ The lesson has two parts, which you can take on different days.
 2. **Make a large one fit.** You will scale the same code to two billion parameters, predict by hand that
    it cannot fit on eight chips, have preflight confirm that, and mend it.
 
+Three parts of a chip decide all of it. Whatever a step needs must fit in each chip's HBM, from which the numbers pass through a
+core's VMEM to its matrix units, the MXUs. And whatever you split must travel between the chips, over ICI.
+
 It builds on [lesson 13](13_keras_on_jax.ipynb) and [lesson 10](10_preflight.ipynb), and takes about two
 minutes on a CPU. On Colab's single chip the small model trains on the chip, and the sharding is
 shown on logical CPU devices.

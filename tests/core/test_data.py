@@ -5,12 +5,9 @@ import sys
 import numpy as np
 import pytest
 from conftest import run
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import nbhelpers
 from nbhelpers.data import datasets
-from nbhelpers.images import records
 
 
 @pytest.mark.parametrize("name", datasets.SAMPLE_SIZES)
@@ -76,48 +73,3 @@ def test_a_download_with_a_wrong_checksum_names_its_cause(tmp_path, monkeypatch)
     monkeypatch.setattr(tfds, "load", load)
     with pytest.raises(nbhelpers.DataError, match="not the file that TFDS expects"):
         nbhelpers.load_data("mnist", "full")
-
-
-def labels_of(batches, count):
-    return [labels.tolist() for _, labels in batches.take(count).as_numpy_iterator()]
-
-
-@settings(max_examples=15)
-@given(st.integers(1, 8), st.integers(8, 30), st.integers(0, 25), st.integers(0, 2**31 - 1))
-def test_starting_at_a_step_equals_skipping_to_it(batch, rows, start, seed):
-    x = np.arange(rows)
-    whole = labels_of(nbhelpers.training_batches(x, x, batch, seed), start + rows)
-    assert labels_of(nbhelpers.training_batches(x, x, batch, seed, start), rows) == whole[start:]
-    first_pass = np.ravel(whole[: rows // batch])
-    assert len(set(first_pass)) == len(first_pass)
-
-
-def test_each_pass_and_seed_has_its_own_order():
-    x = np.arange(50)
-    orders = [labels_of(nbhelpers.training_batches(x, x, 50, seed), 2) for seed in (0, 1)]
-    assert len({tuple(order) for passes in orders for order in passes}) == 4
-
-
-@settings(max_examples=25)
-@given(st.integers(1, 70), st.integers(1, 40))
-def test_evaluation_weights_give_the_exact_mean(rows, batch):
-    x = np.arange(rows)
-    batches = nbhelpers.evaluation_batches(x, x, batch)
-    _, labels, weights = map(np.concatenate, zip(*batches.as_numpy_iterator(), strict=True))
-    assert batches.element_spec[0].shape == [batch]
-    assert labels[weights > 0].tolist() == x.tolist()
-    assert np.mean(labels * weights) == pytest.approx(x.mean(), rel=1e-5)
-
-
-def test_shards_keep_order_and_resume_exactly(tmp_path, monkeypatch):
-    monkeypatch.setattr(records, "SHARD_BYTES", 4 * 7)
-    examples = [(np.full((2, 2, 1), n, np.uint8), n) for n in range(30)]
-    shards = records.write_shards(examples, tmp_path / "part", (2, 2, 1))
-    assert len(shards.files) == 5
-    assert [(x.max(), y) for x, y in shards.examples().as_numpy_iterator()] == [
-        (n, n) for n in range(30)
-    ]
-    whole = labels_of(shards.training_batches(10), 9)
-    assert sorted(np.ravel(whole[:3])) == list(range(30))
-    assert whole[:3] != whole[3:6]
-    assert labels_of(shards.training_batches(10, start_step=4), 5) == whole[4:]

@@ -1,9 +1,7 @@
 """Each private name is there today, and its loss is a clear error that spares lesson 0."""
 
-import ast
 import re
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -23,14 +21,10 @@ def test_keras_still_has_each_private_name():
     model = keras.Sequential([keras.Input((4,)), keras.Sequential([inner])])
     model.compile("adam", "sparse_categorical_crossentropy")
     assert inner in _internals.all_layers(model)
-    _internals.build_for_training(model, (X, Y))
+    assert inner not in _internals.inner_layers(model) != []
+    model.optimizer.build(model.trainable_variables)
     optimized = _internals.optimized_variables(model.optimizer)
     assert [each.path for each in optimized] == [each.path for each in model.weights]
-    averages = _internals.adam_averages(model.optimizer, inner.bias)
-    assert [each.name.split("_")[-2:] for each in averages] == [
-        ["bias", "momentum"],
-        ["bias", "velocity"],
-    ]
 
 
 def test_a_callback_can_see_the_others():
@@ -53,9 +47,8 @@ def test_tfds_asks_no_cloud_storage_about_a_data_set(monkeypatch):
     ("use", "arguments"),
     [
         (_internals.all_layers, ()),
-        (_internals.build_for_training, (X,)),
+        (_internals.inner_layers, ()),
         (_internals.optimized_variables, ()),
-        (_internals.adam_averages, (None,)),
         (_internals.avoid_fused_attention, ()),
     ],
 )
@@ -73,11 +66,28 @@ def test_lesson_0s_timer_needs_no_private_name(monkeypatch):
     assert timer.examples_per_second > 0
 
 
-def test_type_checkers_see_every_public_name():
-    stub = Path(nbhelpers.__file__).with_suffix(".pyi")
-    aliases = [node for node in ast.walk(ast.parse(stub.read_text())) if type(node) is ast.alias]
-    assert {alias.asname for alias in aliases} == set(nbhelpers.__all__)  # `as` exports a name.
-    assert all(getattr(nbhelpers, name) for name in nbhelpers.__all__)
+def test_every_public_name_is_there_and_in_the_reference():
+    reference = (ROOT / "docs" / "reference.md").read_text()
+    for name in nbhelpers.__all__:
+        assert getattr(nbhelpers, name) and f"`{name}`" in reference, name
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "plan_training",
+        "train",
+        "predict",
+        "score",
+        "training_batches",
+        "evaluation_batches",
+        "configure",
+    ],
+)
+def test_a_helper_that_guessed_is_refused_with_what_to_write(name):
+    with pytest.raises(AttributeError, match=r"is gone\. .*(lesson|start)"):
+        getattr(nbhelpers, name)
+    assert f"`{name}`" in (ROOT / "CHANGELOG.md").read_text()
 
 
 def test_no_other_module_uses_a_private_name():

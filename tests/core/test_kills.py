@@ -14,8 +14,6 @@ from nbhelpers import largest_difference
 
 
 def resumable_job(steps):
-    from functools import partial
-
     import keras
     import numpy as np
 
@@ -24,20 +22,20 @@ def resumable_job(steps):
     mnist = nbhelpers.load_data("mnist")
     keras.utils.set_random_seed(0)
     model = nbhelpers.build_model("mlp")
-    model.compile(
-        nbhelpers.FusedAdam(), keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    )
+    model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     checkpoints = nbhelpers.Checkpoints("saved", model)
     start = checkpoints.restore()
     print(start)
-    batches = partial(nbhelpers.training_batches, mnist.x_train, mnist.y_train, 200, 0)
-    save = lambda run: checkpoints.save(run.step)  # noqa: E731
-    nbhelpers.train(model, batches, steps, start_step=start, report_every=5, on_report=save)
+    for step in range(start + 1, steps + 1):
+        rows = np.random.default_rng(step).integers(12_000, size=32)
+        model.train_on_batch(mnist.x_train[rows] / np.float32(255), mnist.y_train[rows])
+        if step % 5 == 0:
+            checkpoints.save(step)
     np.savez("final.npz", *model.get_weights())
 
 
 @pytest.mark.later_lesson
-@pytest.mark.parametrize("kills", [3, pytest.param(20, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kills", [1, pytest.param(20, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("backend", ["tensorflow", pytest.param("jax", marks=pytest.mark.slow)])
 def test_killed_at_random_moments_it_ends_with_the_same_weights(tmp_path, kills, backend):
     chance, killed, whole = random.Random(0), tmp_path / "killed", tmp_path / "whole"

@@ -128,7 +128,11 @@ def test_no_order_of_runs_and_edits_loses_a_readers_text(tmp_path_factory, event
 def test_a_model_that_this_run_did_not_write_cannot_pass_for_its_own(configure):
     write((settings := configure()).draft, "trained")
     nbhelpers.save_results(settings)
-    nbhelpers.save_results(configure(model_file=settings.folder / "digits.keras"))
+    declared = {
+        "model_file": settings.folder / "digits.keras",
+        "__annotations__": {"model_file": str},
+    }
+    nbhelpers.save_results(configure(**declared))
     names = set(contents(settings.folder)) - {"results.json", "results.previous.json"}
     assert names == {"digits.keras", "digits.previous.weights.h5", "server.previous/weights"}
 
@@ -214,7 +218,16 @@ assert saved()
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-def test_results_count_the_epochs_of_a_run_that_stopped_early(configure):
-    settings = configure(epochs=5)
-    plan = nbhelpers.plan_training(settings, nbhelpers.load_data("mnist"), 1)
-    assert nbhelpers.save_results(settings, plan, steps=2 * plan.steps_per_epoch)["epochs"] == 2
+def test_a_run_that_was_set_aside_is_not_compared(configure):
+    settings = configure()
+    results = nbhelpers.save_results(settings, replicas=1, examples_per_second=9, test_accuracy=1)
+    older = results | {"examples_per_second": 5}
+    (settings.folder / "results.previous.json").write_text(json.dumps(older))
+    [run] = nbhelpers.compare_results(results, [settings.folder])
+    assert run["examples_per_second"] == 9
+
+
+def test_a_new_output_dir_releases_the_old_one(configure, tmp_path):
+    first, second = (configure(output_dir=tmp_path / name).folder for name in ("first", "second"))
+    lock = "import fcntl, os, sys; fcntl.flock(os.open(sys.argv[1], 0), 6)"  # Or fail at once.
+    assert [run(sys.executable, "-c", lock, each).returncode for each in (first, second)] == [0, 1]

@@ -1,16 +1,13 @@
 import json
+import logging
 import re
+from typing import Optional
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+import tensorflow as tf
 
 import nbhelpers
-from nbhelpers._checks import check_batch_divides
-from nbhelpers.training.plan import largest_divisor
-
-MNIST = nbhelpers.load_data("mnist")
 
 
 @pytest.mark.parametrize(
@@ -24,20 +21,69 @@ MNIST = nbhelpers.load_data("mnist")
         ({"seed": -1}, "seed must be"),
         ({"preset": "quik"}, "Did you mean 'quick'"),
         ({"device": "tpu"}, "no TPU was found"),
-        ({"tpu_name": "pod"}, "names a remote TPU"),
+        ({"tpu_name": "grpc://127.0.0.1:1"}, "names a remote TPU"),
         ({"output_dir": "gs://bucket"}, "local folder"),
-        ({"epoch": 1}, "No parameter is called 'epoch'. Did you mean 'epochs'"),
         ({"backend": "torch"}, "backend must be one of"),
-        ({"model": "smal_cnn"}, "Did you mean 'small_cnn'"),
-        ({"model": "imdb_lstm"}, "model must be one of small_cnn"),
-        ({"batch_size": 100}, "Use 96 or 104"),
-        ({"batch_size": 4}, "Use 8."),
-        ({"batch_size": 16_000}, "larger than the 12,000"),
+        ({"min_accuracy": 95}, "from 0 to 1"),
     ],
 )
 def test_bad_values_are_refused_with_the_fix(configure, values, message):
     with pytest.raises(nbhelpers.ParameterError, match=message):
-        nbhelpers.plan_training(configure(**values), MNIST, 8)
+        configure(**values)
+
+
+@pytest.mark.parametrize(
+    ("kind", "good", "bad", "message"),
+    [
+        (int, 0, None, "mine cannot be None. Give a whole number, or leave it out"),
+        (Optional[int], None, 2.5, "mine must be a whole number, not 2.5"),  # noqa: UP045
+        (float, "1e-3", "fast", "mine must be a number"),
+        (bool, False, "no", "True or False"),
+        (Optional[str], "", 2024, "mine must be text"),  # noqa: UP045
+    ],
+)
+def test_a_parameter_is_held_to_its_annotation(configure, kind, good, bad, message):
+    configure(mine=good, __annotations__={"mine": kind})
+    with pytest.raises(nbhelpers.ParameterError, match=message):
+        configure(mine=bad, __annotations__={"mine": kind})
+
+
+def test_start_keeps_only_the_runtimes_values_and_leaves_a_readers_names_alone(configure):
+    own = {"task": "translate", "folds": 1, "data": np.ones(3), "model": object(), "epochs": 2}
+    assert configure(**own).parameters.keys().isdisjoint(own)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "advice"),
+    [("replicas", 4, "4. Run the set-up"), ("backend", "jax", "Restart")],
+)
+def test_a_runtime_that_was_changed_after_set_up_says_what_to_do(name, value, advice, tmp_path):
+    notebook = {"output_dir": tmp_path, "backend": "auto", "replicas": 8, "epochs": 1, "seed": 0}
+    settings = nbhelpers.start("mine", notebook)
+    notebook |= {"epochs": 2, "seed": 1}
+    nbhelpers.save_results(settings)
+    notebook[name] = value
+    for step in (settings.connect, lambda: nbhelpers.save_results(settings)):
+        with pytest.raises(nbhelpers.ParameterError, match=f"{name} was .*{advice}"):
+            step()
+
+
+def test_a_copy_of_a_jax_lesson_that_names_no_backend_is_refused(tmp_path):
+    with pytest.raises(nbhelpers.ParameterError, match="needs JAX"):
+        nbhelpers.start("13_keras_on_jax", {"output_dir": tmp_path})
+    assert nbhelpers.start("03_keras_fit", {"output_dir": tmp_path}).backend == "tensorflow"
+
+
+def test_set_up_leaves_tensorflows_warning_of_retracing(configure):
+    configure()
+    heard, listener = [], logging.Handler()
+    listener.emit = lambda record: heard.append(record.getMessage())
+    tf.get_logger().addHandler(listener)
+    double = tf.function(lambda number: 2 * number)
+    for number in range(10):
+        double(number)
+    tf.get_logger().removeHandler(listener)
+    assert any("retracing" in message for message in heard)
 
 
 def test_auto_means_quick_on_a_cpu(configure):
@@ -45,59 +91,13 @@ def test_auto_means_quick_on_a_cpu(configure):
     assert (settings.device, settings.preset) == ("cpu", "quick")
 
 
-def test_an_empty_text_field_is_a_parameter_left_unset(configure):
-    assert nbhelpers.plan_training(configure(model=""), MNIST, 8).model == "small_cnn"
-
-
-def test_a_backend_that_set_up_was_not_told_about_is_refused(configure):
-    with pytest.raises(nbhelpers.SetupError, match="set up for tensorflow"):
-        configure(backend="jax")
-
-
-def test_a_namespace_still_gives_the_parameters(tmp_path):
-    namespace = {"device": "cpu", "output_dir": tmp_path, "epochs": 7, "backend": np, "mine": 1}
-    assert nbhelpers.plan_training(nbhelpers.configure("old", namespace), MNIST, 8).epochs == 7
-
-
-def test_the_recipe_follows_the_argument_and_not_the_parameters(configure):
-    settings = configure(data="photos")
-    assert nbhelpers.plan_training(settings, MNIST, 8).model == "small_cnn"
-    assert nbhelpers.plan_training(settings, MNIST, 8, own_model=True).model == "own_model"
-
-
-def test_a_default_batch_is_fitted_to_the_replicas(configure):
-    assert nbhelpers.plan_training(configure(), MNIST, 3).batch_size == 255
-
-
-def test_only_fit_needs_a_divisor_of_the_epoch(configure, capsys):
-    settings = configure(steps_per_epoch=300, steps_per_execution=64)
-    assert nbhelpers.plan_training(settings, MNIST, 8).steps_per_execution == 60
-    assert "using 60" in capsys.readouterr().out
-    assert nbhelpers.plan_training(settings, MNIST, 8, for_fit=False).steps_per_execution == 64
-
-
-@given(st.integers(1, 2000), st.integers(1, 200))
-def test_largest_divisor(number, limit):
-    assert largest_divisor(number, limit) == max(n for n in range(1, limit + 1) if number % n == 0)
-
-
-@given(st.integers(1, 5000), st.integers(1, 64))
-def test_suggested_batches_are_the_nearest_that_divide(batch, replicas):
-    try:
-        check_batch_divides(batch, replicas)
-    except nbhelpers.ParameterError as error:
-        offered = [int(n) for n in re.findall(r"\d+", str(error).split("Use")[1])]
-        near = range(max(batch - replicas, 1), batch + replicas)
-        assert offered == [n for n in near if n % replicas == 0]
-    else:
-        assert batch % replicas == 0
-
-
 def test_results_hold_plain_values_and_refuse_nan(configure):
     settings = configure()
     nbhelpers.save_results(settings, test=(np.float32(0.5), 1.0, np.int64(7)), row=np.arange(2))
     with pytest.raises(FloatingPointError, match="test_loss"):
         nbhelpers.save_results(settings, test=(np.float32("nan"), 1.0, 7))
+    with pytest.raises(nbhelpers.ParameterError, match="lists by epoch"):
+        nbhelpers.save_results(settings, history={10: 0.5, 20: 0.4})
     stored = json.loads((settings.folder / "results.json").read_text())
     assert (stored["test_loss"], stored["test_examples"], stored["row"]) == (0.5, 7, [0, 1])
 

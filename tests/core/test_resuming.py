@@ -10,14 +10,14 @@ from pathlib import Path
 import keras
 import pytest
 import tensorflow as tf
-from conftest import tiny_data, tiny_model
-from test_checkpoints import BATCHES, FORMAT_1, contents
+from conftest import tiny_batches, tiny_data, tiny_model
+from test_checkpoints import FORMAT_1, contents
 
 import nbhelpers
 from nbhelpers import CheckpointError, Checkpoints, largest_difference
 
 both_backends = pytest.mark.both_backends
-VALIDATION = nbhelpers.evaluation_batches(*(part[64:] for part in tiny_data(96)), 16)
+VALIDATION = tuple(part[64:] for part in tiny_data(96))
 
 
 @pytest.fixture
@@ -40,7 +40,7 @@ def fit(folder, lose_at=None, replicas=1, epochs=30):
     loser = keras.callbacks.LambdaCallback(on_epoch_begin=lose_the_runtime)
     with nbhelpers.cpu_strategy(replicas).scope(), contextlib.suppress(InterruptedError):
         model.fit(
-            BATCHES(start),
+            tiny_batches(start),
             initial_epoch=start // 6,
             epochs=start // 6 if checkpoints.stopped_early else epochs,
             steps_per_epoch=6,
@@ -81,12 +81,14 @@ def test_a_fit_that_would_not_resume_is_refused(saved, restore, options, message
     if restore:
         checkpoints.restore()
     with pytest.raises(CheckpointError, match=message):
-        model.fit(BATCHES(), epochs=5, callbacks=[checkpoints], shuffle=False, verbose=0, **options)
+        model.fit(
+            tiny_batches(), epochs=5, callbacks=[checkpoints], shuffle=False, verbose=0, **options
+        )
     assert contents(saved) == before
 
 
 def test_a_diverged_epoch_is_not_saved(tmp_path):
-    model, poisoned = tiny_model(activation=None), BATCHES().map(lambda x, y: (x / 0, y))
+    model, poisoned = tiny_model(activation=None), tiny_batches().map(lambda x, y: (x / 0, y))
     with pytest.raises(FloatingPointError, match="not saved"):
         callbacks = [Checkpoints(tmp_path, model)]
         model.fit(poisoned, steps_per_epoch=2, callbacks=callbacks, shuffle=False, verbose=0)

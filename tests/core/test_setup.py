@@ -238,7 +238,7 @@ def test_jax_keeps_a_cpu_beside_the_chip():
 
 def test_a_chip_that_tensorflow_cannot_drive_is_announced_or_refused(tmp_path, capsys):
     os.environ["NBHELPERS_PCI_DIR"] = str(write_pci(tmp_path / "pci", V5E))
-    settings = nbhelpers.configure("04_custom_loop", output_dir=tmp_path)
+    settings = nbhelpers.start("lesson", {"output_dir": tmp_path}, on_jax="15_jax_custom_loop")
     assert (settings.device, settings.preset) == ("cpu", "quick")
     said = capsys.readouterr().out
     assert all(text in said for text in ("NOT USING THE TPU (v5e)", "Or take", "15_jax_custom"))

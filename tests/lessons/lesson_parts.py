@@ -1,11 +1,14 @@
 """Running a lesson with other parameters, or without some of its cells."""
 
 import json
+import re
+from pathlib import Path
 
 import nbformat
 from conftest import cli
 
-from nbhelpers.tools.lessons import find_notebook, read_notebook
+from nbhelpers.tools.lessons import cells_of, find_notebook, read_notebook
+from scripts.cells import execute, twin_of
 
 
 def command_for(notebook, out, **parameters):
@@ -32,3 +35,22 @@ def without_cells(number, folder, *texts, **values):
         )
     nbformat.write(notebook, folder / path.name)
     return folder / path.name
+
+
+def run_tagged(number, names, *tags):
+    for cell in cells_of(twin_of(number), "code"):
+        if set(tags).intersection(cell.metadata.get("tags", [])):
+            execute(cell.source, names)
+
+
+def run_whole(number, **parameters):
+    """Every cell of a lesson, in this process. Returns its variables."""
+    first, *others = cells_of(twin_of(number), "code")
+    execute(first.source, names := {})
+    names |= {name: value for name, value in parameters.items() if name in names}
+    for cell in others:
+        if magic := re.match(r'%%writefile "(.*)"\n', cell.source):
+            Path(magic[1].format_map(names)).write_text(cell.source[magic.end() :])
+        else:
+            execute(cell.source, names)
+    return names

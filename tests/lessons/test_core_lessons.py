@@ -15,6 +15,7 @@ import pytest
 import tensorflow as tf
 from conftest import BACKEND, ROOT, run
 from keras import layers
+from lesson_parts import run_tagged, run_whole
 from stand_ins import report_two
 
 import nbhelpers
@@ -37,26 +38,7 @@ def in_a_folder(tmp_path, monkeypatch):
     keras.distribution.set_distribution(None)
 
 
-def run_tagged(number, names, *tags):
-    for cell in cells_of(twin_of(number), "code"):
-        if set(tags).intersection(cell.metadata.get("tags", [])):
-            execute(cell.source, names)
-
-
-def run_whole(number, **parameters):
-    """Every cell of a lesson, in this process. Returns its variables."""
-    first, *others = cells_of(twin_of(number), "code")
-    execute(first.source, names := {})
-    names |= {name: value for name, value in parameters.items() if name in names}
-    for cell in others:
-        if magic := re.match(r'%%writefile "(.*)"\n', cell.source):
-            Path(magic[1].format_map(names)).write_text(cell.source[magic.end() :])
-        else:
-            execute(cell.source, names)
-    return names
-
-
-@pytest.mark.parametrize("number", range(1, 7))
+@pytest.mark.parametrize("number", [*range(1, 7), 13, 15])
 def test_a_lesson_uses_at_most_six_of_our_names(number):
     _, _, *cells, _ = (cell.source for cell in cells_of(twin_of(number), "code"))
     code = ast.parse("\n".join(cell for cell in cells if not cell.startswith("%%")))
@@ -71,7 +53,7 @@ def test_a_lesson_uses_at_most_six_of_our_names(number):
     assert len(ours) <= 6, ours
 
 
-@pytest.mark.parametrize("number", range(7))
+@pytest.mark.parametrize("number", range(23))
 def test_papermill_lists_every_parameter_with_its_type(number):
     import papermill
 
@@ -262,7 +244,14 @@ def test_the_quickstart_takes_its_sample_only_when_asked_to(monkeypatch):
 
 def test_none_is_refused_where_the_page_shows_a_number():
     with pytest.raises(nbhelpers.ParameterError, match="epochs cannot be None"):
-        nbhelpers.start("03_keras_fit", {"epochs": None})
+        run_tagged(3, run_cells(3, "parameters") | {"epochs": None}, "setup")
+
+
+def test_lesson_10_asks_for_a_restart_when_its_backend_is_changed():
+    names = run_cells(10, "parameters", "setup", "checker")
+    names["backend"] = "jax"
+    with pytest.raises(nbhelpers.ParameterError, match="Restart the kernel"):
+        names["preflight"](names["classifier"]((4,)), "v5e-1", 8)
 
 
 @later_lesson

@@ -7,7 +7,7 @@ from unittest import mock
 import keras
 import pytest
 import tensorflow as tf
-from conftest import ROOT, run
+from conftest import run
 from test_tpu_path import described_strategy
 
 from nbhelpers.data.datasets import SAMPLES
@@ -50,29 +50,19 @@ def test_a_recipe_runs_alone(number, backend, run_alone):
 
 
 @pytest.mark.later_lesson
-@pytest.mark.parametrize(("backend", "hidden"), [("tensorflow", ()), ("jax", ("tensorflow",))])
-def test_lesson_11s_recipe_resumes_exactly(backend, hidden, run_alone, tmp_path):
-    checksum = "\nprint(sum(float(np.abs(w).sum()) for w in model.get_weights()))"
-    recipe, hidden = recipe_of(11, backend) + checksum, ("nbhelpers", *hidden)
-    unbroken = run_alone(recipe, hidden)
-    assert 0.9 <= float(unbroken.split()[-2]) <= 1
-    (tmp_path / "saved.weights.h5").unlink()
-    run_alone(recipe.replace("epochs=6", "epochs=2"), hidden)
-    resumed = run_alone(recipe, hidden)
-    assert "Starting at step 100" in resumed
-    assert resumed.split()[-1] == unbroken.split()[-1]
-
-
-@pytest.mark.parametrize(("number", "backend"), [each for each in RECIPES if each[0] > 6])
-def test_a_fenced_recipe_passes_the_linter(number, backend, tmp_path):
-    (file := tmp_path / "recipe.py").write_text(recipe_of(number, backend))
-    ruff = sys.executable, "-m", "ruff"
-    options = "--config", ROOT / "pyproject.toml", file
-    for done in (
-        run(*ruff, "check", "--ignore=E402", *options),
-        run(*ruff, "format", "--diff", *options),
-    ):
-        assert done.returncode == 0, done.stdout
+@pytest.mark.parametrize("backend", ["tensorflow", "jax"])
+def test_lesson_11s_recipe_resumes_exactly(backend, run_alone):
+    """One program, three runs: unbroken, cut short, and resumed."""
+    recipe = recipe_of(11, backend).replace("execution=50", "execution=2")
+    recipe, _, ending = recipe.partition("keras.utils.set_random_seed(0)")
+    for rounds, name in ((3, "whole"), (1, "cut"), (3, "cut")):
+        recipe += "keras.utils.set_random_seed(0)" + ending.replace("saved.", f"{name}.").replace(
+            "rounds=6, steps_in_a_round=50", f"rounds={rounds}, steps_in_a_round=2"
+        )
+        recipe += "print(sum(float(np.abs(w).sum()) for w in net.get_weights()))\n"
+    *_, whole, cut, notice, resumed = run_alone(recipe).splitlines()
+    assert cut != whole == resumed
+    assert notice.startswith("Resuming from cut.weights.h5. To start afresh")
 
 
 @pytest.mark.later_lesson

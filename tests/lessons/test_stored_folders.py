@@ -15,10 +15,11 @@ import pandas as pd
 import pytest
 from conftest import cli, run
 from image_folders import write_clean
-from lesson_parts import command_for, without_cells
+from lesson_parts import command_for, run_tagged, without_cells
 from test_release import THIRD_RELEASE, read_json
 
 import nbhelpers
+from scripts.cells import run_cells
 
 later_lesson, slow = pytest.mark.later_lesson, pytest.mark.slow
 
@@ -47,15 +48,19 @@ def assert_same_table(path, expected):
     pd.testing.assert_frame_equal(ours, theirs, rtol=1e-4, atol=1e-4)
 
 
-@slow
-def test_lesson_11_resumes_and_ends_as_the_unbroken_run(tmp_path):
-    """Of the run's three checkpoints, the fixture keeps the first."""
-    saved = "out/11_checkpoints/checkpoints-1"
-    results = read_json(run_again("11", 11, tmp_path, checkpoint_dir=saved) / "results.json")
+@later_lesson
+def test_lesson_11_resumes_and_ends_as_the_unbroken_run(tmp_path, monkeypatch):
+    """Of the run's three checkpoints, the fixture keeps the first. That run held nothing out."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(stored_run("11") / "checkpoints-1", "saved")
+    names = run_cells(11, "parameters") | read_json(stored_run("11") / "run.json")["parameters"]
+    names["checkpoint_dir"] = "saved"
+    cells = "setup", "connect", "loading", "model", "replayable", "folder", "training", "scoring"
+    run_tagged(11, names, *cells)
     unbroken = read_json(stored_run("11") / "results.json")
-    assert (results["start_step"], results["steps"]) == (4, 12)
-    assert results["history"]["loss"][-2:] == pytest.approx(unbroken["history"]["loss"][1:], 1e-4)
-    assert results["test_loss"] == pytest.approx(unbroken["test_loss"], 1e-4)
+    assert (names["start"], names["held_out"], names["validation"]) == (4, 0, {})
+    assert names["history"]["loss"] == pytest.approx(unbroken["history"]["loss"][1:], 1e-4)
+    assert names["test"]["loss"] == pytest.approx(unbroken["test_loss"], 1e-4)
 
 
 @slow

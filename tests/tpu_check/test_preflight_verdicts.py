@@ -14,7 +14,6 @@ from keras import layers
 from model_zoo import ROWS, ZOO
 from test_preflight import sequential
 
-import nbhelpers
 from nbhelpers import ParameterError, preflight
 from tpu_check.compiling import compiler
 
@@ -191,17 +190,6 @@ def test_a_tensorflow_without_xla_for_the_cpu_blames_no_model(asked, monkeypatch
     report = preflight(tiny_model())
     assert (report.ok, report.verdict) == (True, "not checked")
     assert "CPU runtime" in repr(report) and "DOES NOT PASS" not in repr(report)
-
-
-def test_a_loss_over_pairs_that_fails_on_eight_replicas_names_their_share():
-    def over_pairs(labels, outputs):
-        pairs = 1 - tf.eye(tf.shape(outputs)[0])
-        return tf.reduce_sum(pairs * (outputs @ tf.transpose(outputs))) / tf.reduce_sum(pairs)
-
-    with nbhelpers.cpu_strategy(8).scope():
-        model = sequential(keras.Input((4,)), layers.Dense(2), loss=over_pairs)
-    with pytest.raises(FloatingPointError, match=r"per-replica batch.* only 1 rows"):
-        nbhelpers.train(model, nbhelpers.training_batches(X, Y, 8), 2)
 
 
 CUSTOM = """

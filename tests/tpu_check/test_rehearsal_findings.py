@@ -153,4 +153,4 @@ def test_a_recipe_of_the_course_has_no_error(number, backend, tmp_path, tfds_fol
 def test_a_lesson_rehearses_as_a_notebook(number, tpu, tmp_path):
     report = rehearsed(LESSONS[number], tmp_path, "--tpu", tpu, "--", "-p", "epochs", 50)
     assert report["ok"] and report["finished"], report["printed"]
-    assert report["fits"][0]["steps"] == 50 * 46 and report["fits"][0]["cell"]
+    assert report["fits"][0]["steps"] == 50 * 42 and report["fits"][0]["cell"]
