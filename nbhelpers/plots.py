@@ -71,7 +71,8 @@ def lines(
     axes = _axes(title)
     _mark(axes, marks)
     for name, points in series.items():
-        axes.plot(list(points), list(points.values()), "o-", markersize=4, label=_literal(name))
+        style = "o-" if len(points) <= 50 else "-"
+        axes.plot(list(points), list(points.values()), style, markersize=4, label=_literal(name))
     axes.set(xlabel=x, ylabel=y, yscale="log" if "y" in log else "linear")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     if "x" in log:

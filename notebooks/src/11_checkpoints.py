@@ -8,7 +8,10 @@ save, can you carry on as though nothing had happened?
 You can, if you keep a **checkpoint**, which is a saved state of the run. You will resume `fit` with
 one Keras callback, and see what an exact resume needs beyond it. Then you will write that in plain Keras, kill a real training
 process, and compare its resumed weights with an unbroken run's. On a CPU that takes about
-a minute. On the JAX shortcut, set `backend` to `"jax"`.
+a minute.
+
+**Every cell works on either backend. If you come from lessons 13 and 15, set `backend` to `"jax"`.** The outputs stored here come from
+TensorFlow on a CPU. The course's authors have never run it on a TPU.
 """
 
 # %% tags=["parameters"]
@@ -53,6 +56,9 @@ one_cpu = nbhelpers.cpu_strategy(1)  # For our trials.
 
 # %% [markdown]
 """
+The **strategy** that `connect` returns spreads the work over the devices, and a model is built in its `scope()`. On JAX it is
+lesson 13's `DataParallel`.
+
 We use the digits and the small network of lessons 3 and 13. An optimizer makes its variables at its first step. We
 `build` it at once, because a checkpoint cannot be loaded into variables that do not exist yet.
 """
@@ -72,6 +78,10 @@ print(f"{source}: {len(x_train):,} training images, and {len(x_test):,} test ima
 
 
 # %% tags=["model"]
+def scale(images, labels):
+    return images / np.float32(255), labels.astype("int32")
+
+
 def small_cnn():
     return keras.Sequential(
         [
@@ -119,7 +129,7 @@ def lose_the_runtime(epoch, logs):
 def fit_with_backup(*other_callbacks):
     callbacks = [keras.callbacks.BackupAndRestore(str(backup)), *other_callbacks]
     with one_cpu.scope():  # On JAX, fit splits its batches by the scope that it is called in.
-        x, y = x_train[:160] / np.float32(255), y_train[:160]
+        x, y = scale(x_train[:160], y_train[:160])
         return trial_model().fit(x, y, 32, epochs=4, callbacks=callbacks, verbose=0)
 
 
@@ -176,16 +186,19 @@ The fourth thing is the **place in the data**. A shuffle's order lives in a buff
 process, so we work the order out instead. A **stateless** random op always gives the same numbers for
 the same key. With the seed and the number of the pass as the key, every step's batch is fixed in advance.
 The step alone then tells us where to go on.
+
+In the pipeline below, `counter` numbers the passes, `flat_map` turns each into its batches of row numbers, and `skip` leaves
+out those that were trained on already.
 """
 
 
 # %% tags=["recipe", "replayable"]
 # Recipe: batches that can begin at any step.
-def replayable_batches(images, labels, size, seed, start_step=0):
+def replayable_batches(inputs, labels, size, seed, start_step=0):
     assert size <= len(labels), f"batch_size={size} is larger than the {len(labels):,} examples."
     steps_in_a_pass = len(labels) // size
     with tf.device("/CPU:0"):
-        images, labels = tf.constant(images), tf.constant(labels, tf.int32)
+        columns = tf.nest.map_structure(tf.constant, (inputs, labels))
 
     def rows_of_pass(number):
         keys = tf.random.stateless_uniform([len(labels)], [seed, number], dtype=tf.float64)
@@ -193,7 +206,7 @@ def replayable_batches(images, labels, size, seed, start_step=0):
         return tf.data.Dataset.from_tensor_slices(tf.reshape(rows, [steps_in_a_pass, size]))
 
     def fetch(rows):
-        return tf.cast(tf.gather(images, rows), tf.float32) / 255, tf.gather(labels, rows)
+        return tf.nest.map_structure(lambda column: tf.gather(column, rows), columns)
 
     first_pass, steps_into_it = divmod(start_step, steps_in_a_pass)
     rows = tf.data.Dataset.counter(first_pass).flat_map(rows_of_pass).skip(steps_into_it)
@@ -221,11 +234,16 @@ before we let go of the old. And we never save a model whose loss is not finite.
 
 # %% tags=["recipe", "resuming"]
 # Recipe: train, or resume.
-def fit_or_resume(net, batches_from, file, rounds, steps_in_a_round):
+def fit_or_resume(net, batches_from, file, rounds, steps_in_a_round, **options):
+    assert steps_in_a_round % net.steps_per_execution == 0, (
+        "Keras runs only whole calls, so steps_per_execution must divide steps_in_a_round."
+    )
     if file.exists():
         print(f"Resuming from {file.name}. To start afresh, or after a change, delete that file.")
         net.load_weights(file)
-    step = int(net.optimizer.iterations.numpy())
+    step = int(
+        net.optimizer.variables[0].numpy()
+    )  # Like iterations, but counts accumulated steps too.
     assert step <= rounds * steps_in_a_round, f"It is at step {step} already. Ask for more epochs."
 
     def save(epoch, logs):
@@ -241,7 +259,7 @@ def fit_or_resume(net, batches_from, file, rounds, steps_in_a_round):
         steps_per_epoch=steps_in_a_round,
         callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=save)],
         shuffle=False,
-        verbose=0,
+        **options,
     )
 
 
@@ -261,17 +279,17 @@ run it once from the start.
 # %% tags=["killing", "nbval-ignore-output"]
 def short_run(folder):
     with np.load(folder / "digits.npz") as digits:
-        batches_from = partial(replayable_batches, digits["images"], digits["labels"], 32, 0)
+        batches_from = partial(replayable_batches, *digits.values(), 32, 0)
     with nbhelpers.cpu_strategy(1).scope():
         net = trial_model()
-        fitted = fit_or_resume(net, batches_from, folder / "saved.weights.h5", 15, 20)
+        fitted = fit_or_resume(net, batches_from, folder / "saved.weights.h5", 15, 20, verbose=0)
     ends = [20 * (epoch + 1) for epoch in fitted.epoch]
     return net.get_weights(), dict(zip(ends, fitted.history["loss"], strict=True))
 
 
 killed, unbroken = settings.new_folder("killed").resolve(), settings.new_folder("unbroken")
 for place in (killed, unbroken):
-    np.savez(place / "digits.npz", images=x_train[:2000], labels=y_train[:2000])
+    np.savez(place / "digits.npz", *scale(x_train[:2000], y_train[:2000]))
 functions = small_cnn, compiled, trial_model, replayable_batches, fit_or_resume, short_run
 script = f"""
 from functools import partial
@@ -304,6 +322,11 @@ print("Every final weight agrees to 1e-5.")
 
 # %% [markdown]
 """
+In the chart, the resumed run lies exactly on top of the unbroken one.
+
+`save_weights` leaves out two things that this model does not need. One is the random state of layers such as `Dropout`, so a model with those
+resumes well, but not to the last digit. The other is what a callback such as `EarlyStopping` remembers. `Checkpoints`, below, can keep both.
+
 ## Where to keep it
 
 A runtime's disk dies with it, so the folder has to be somewhere else.
@@ -315,7 +338,7 @@ A runtime's disk dies with it, so the folder has to be somewhere else.
 | Google Cloud | A **bucket**, which is a folder in cloud storage whose name starts with `gs://` | Use the same name |
 
 [From your laptop to a free TPU](../docs/free-tpu.md) has the steps for Kaggle. The next cell chooses the folder for the real
-run below. It makes a new one, unless you set `checkpoint_dir` to resume.
+run below. It makes a new one each time. **For a long run, set `checkpoint_dir` before you begin**, and "Run all" will always resume it.
 """
 
 
@@ -345,8 +368,8 @@ One file has its limits. It can be damaged after it is written, a bucket cannot 
 belongs to. `nbhelpers.Checkpoints` is the same pattern with those three mended. It keeps the last three checkpoints, in a folder or a bucket. It also
 records the model's configuration, its loss and the settings that you give it, and refuses a run in which any of them differs.
 
-Here it is a callback of a real run, on this notebook's own devices. A resumed run must hold out the validation images that it began with,
-so we take their number from the checkpoint.
+Here it is a callback of a real run, on this notebook's own devices. We hold out 1,024 images for validation. A checkpoint that does not record
+`held_out` has trained on all of them, so resuming such a run holds out none.
 """
 
 # %% tags=["training", "nbval-ignore-output"]
@@ -361,7 +384,8 @@ must_match |= {"data": source, "held_out": 1024}
 def new_model(**options):
     keras.utils.set_random_seed(seed)
     net = nbhelpers.build_model(model) if model else small_cnn()
-    kind = keras.optimizers.RMSprop if model == "mlp" else keras.optimizers.Adam  # As published.
+    # The mlp network was published with RMSprop.
+    kind = keras.optimizers.RMSprop if model == "mlp" else keras.optimizers.Adam
     return compiled(net, kind(must_match["learning_rate"]), **options)
 
 
@@ -382,7 +406,7 @@ most = steps_per_execution or (1 if on_a_cpu else 50)
 net.steps_per_execution = max(n for n in range(1, most + 1) if steps % n == 0)
 timer = nbhelpers.EpochTimer(size)
 net.fit(
-    replayable_batches(x_train[held_out:], y_train[held_out:], size, seed, start),
+    replayable_batches(*scale(x_train[held_out:], y_train[held_out:]), size, seed, start),
     initial_epoch=start // steps,
     epochs=epochs,
     steps_per_epoch=steps,
@@ -394,8 +418,8 @@ history = checkpoints.history
 
 # %% [markdown]
 """
-A checkpoint holds one copy of each variable, so it does not care how many replicas wrote it, or which backend. You can lose eight chips
-and resume on one. To show that, we restore the run on one CPU device, and score it there.
+A checkpoint holds one copy of each variable, so it does not care how many replicas wrote it, or which backend. So a run that lost eight chips
+could go on with one. Here we restore the run on one CPU device, and score it there.
 """
 
 # %% tags=["scoring", "nbval-ignore-output"]
@@ -405,7 +429,7 @@ with one_cpu.scope():
     nbhelpers.Checkpoints(folder, alone, **must_match).restore()
 
     def score(images, labels):
-        return alone.evaluate(images / np.float32(255), labels, 256, verbose=0, return_dict=True)
+        return alone.evaluate(*scale(images, labels), 256, verbose=0, return_dict=True)
 
     validation = score(x_train[:held_out], y_train[:held_out]) if held_out else {}
     if min_accuracy is not None:
@@ -525,7 +549,8 @@ import tensorflow as tf
 
 url = "https://storage.googleapis.com/tensorflow/tf-keras-datasets/mnist.npz"
 mnist = np.load(os.getenv("MNIST_FILE") or keras.utils.get_file(origin=url))
-batches_from = partial(replayable_batches, mnist["x_train"].reshape(-1, 784), mnist["y_train"], 1024, 0)
+x, y = mnist["x_train"].reshape(-1, 784) / np.float32(255), mnist["y_train"].astype("int32")
+batches_from = partial(replayable_batches, x, y, 1024, 0)  # The batch size and the seed.
 
 keras.utils.set_random_seed(0)
 with strategy.scope():
@@ -534,8 +559,8 @@ with strategy.scope():
     net.compile("adam", "sparse_categorical_crossentropy", steps_per_execution=50)
     net.optimizer.build(net.trainable_variables)
 
-file = Path("saved.weights.h5")  # On Colab, put it on Drive.
-fit_or_resume(net, batches_from, file, rounds=6, steps_in_a_round=50)
+file = Path("saved.weights.h5")  # On Colab, put it on Drive. A Path cannot name a bucket.
+fit_or_resume(net, batches_from, file, rounds=6, steps_in_a_round=50, verbose=2)
 net.save("model.keras")
 ```
 

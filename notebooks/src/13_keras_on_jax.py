@@ -48,6 +48,9 @@ if settings.preset == "full":
 JAX finds the chips by itself, and lists each as a device. With no accelerator, set-up has split your CPU into eight
 logical devices, by setting the variable `JAX_NUM_CPU_DEVICES`. They share one processor, so they add no speed. But your
 code has to treat them just as it would treat chips, which lets you find its mistakes on a laptop.
+
+One line is there only in case your own model has attention. Keras's source shows that on a TPU it gives attention a faster routine,
+**flash attention**, which can hide every later position from each earlier one. So we switch that off.
 """
 
 # %% tags=["recipe", "connect"]
@@ -66,7 +69,7 @@ folder = settings.draft  # The last cell puts its files in place, if every check
 
 hardware = devices[0].platform
 keras.config.disable_flash_attention()  # On a TPU it makes attention without a mask causal.
-print(f"Keras on {keras.backend.backend()}, with {len(devices)} device(s) of the kind {hardware}")
+print(f"{len(devices)} device(s) of the kind {hardware}")
 
 # %% [markdown]
 """
@@ -257,11 +260,11 @@ The batch that you give Keras is the **global batch**: the examples of one step,
 divide among them. But data seldom ends with a whole batch. Here is what JAX says to 12 examples on eight devices.
 """
 
-# %%
+# %% tags=["nbval-ignore-output"]
 try:
     jax.device_put(np.ones((12, 20), "float32"), by_rows)
-except ValueError:
-    print("12 rows cannot be split evenly over 8 devices.")
+except ValueError as error:
+    print(f"{type(error).__name__}: ...{str(error)[-150:]}")
 else:
     raise AssertionError("JAX should have refused to split 12 rows over 8 devices.")
 
@@ -324,7 +327,7 @@ Metrics heed those weights only if you pass them to `compile` as `weighted_metri
 ## Third mistake: a label out of range
 
 Suppose that your ten classes are numbered from 1 to 10, where the model's outputs go from 0 to 9. A compiled
-program cannot stop to raise an error. So what loss does the label 10 get?
+program does not stop to check its numbers. So what loss does the label 10 get?
 """
 
 # %%
@@ -338,7 +341,7 @@ assert losses[0] == 0, f"We expected no loss for a label out of range, and got {
 
 # %% [markdown]
 """
-It gets no loss at all. The model would never learn that class, and its training loss would look all the better for it. So
+It matches none of the outputs, so it gets no loss at all. The model would never learn that class, and its training loss would look all the better for it. So
 check the labels on the host, before you train.
 """
 
@@ -346,6 +349,7 @@ check the labels on the host, before you train.
 # %% tags=["recipe", "labels"]
 # Recipe: check the labels.
 def check_labels(net):
+    assert isinstance(loss, keras.losses.Loss), "Make loss an object from keras.losses, not a name."
     if isinstance(loss, keras.losses.SparseCategoricalCrossentropy):
         classes = net.output_shape[-1]
         for _, labels in (train_examples, validation_examples, test_examples):
@@ -361,7 +365,7 @@ def check_labels(net):
 
 A matrix unit rounds its inputs to **bfloat16**, a 16-bit format with float32's range and only two or
 three decimal digits. But each layer's output is still stored as float32, and moving those outputs through
-HBM is much of a step.
+HBM can be much of a step.
 
 The dtype policy **`mixed_bfloat16`** stores them in bfloat16 too, at half the size. It is *mixed* because the weights stay
 in float32, where a small update is not rounded away.
@@ -383,12 +387,12 @@ Two numbers are left to choose, and the first is the batch. **Start at 128 examp
 for as long as the step fits in memory and trains more examples a second.
 
 There are two reasons. Loading weights into a matrix unit takes time, which a large batch shares out. And
-HBM is laid out in **tiles** of 8 x 128 numbers, so a part-filled tile wastes room. The price
+HBM is laid out in **tiles** of 8 x 128 numbers, and XLA often lays the batch along the 128, so a smaller one can leave tiles part empty. The price
 is fewer updates in an epoch, so on a CPU our small sample makes do with 256 examples in all.
 
 The second number is **`steps_per_execution`**. A chip can finish a small step faster than Python can ask for the next, and
-this option runs many steps in each call. Keras runs only whole calls, so we make it a divisor of the epoch. From Keras 3.16
-those steps become one compiled loop. On older versions, Colab's among them, the option saves little. That matters only if
+this option runs many steps in each call. Keras runs only whole calls, so we make it a divisor of the epoch. If your epoch is a prime number of steps, set a round `steps_per_epoch`. From Keras 3.16
+those steps become one compiled loop. On older versions, such as the 3.13 that Colab had in 2026, the option saves little. That matters only if
 your step takes a few milliseconds or less, and then [lesson 15](15_jax_custom_loop.ipynb)'s loop is the cure.
 
 The cell makes its own model and batches. To try another `epochs`, `batch_size` or `learning_rate`, run the parameters
@@ -483,7 +487,7 @@ else:
 ## Score once, and save
 
 When you have finished choosing by the validation data, score the test set. The saved file holds one copy of each
-weight, and nothing about the backend or the devices that trained it.
+weight, and loads on any backend and device. It does keep its dtype policy, which lesson 6 resets for a server.
 
 Two things keep a bad run from replacing a good model. If you set `min_accuracy`, a model whose validation accuracy is below it is
 not saved. And the file goes first into a subfolder called `draft`. **The notebook's last cell puts it in place**, as
@@ -516,7 +520,7 @@ print(f"On {count_of(test_examples):,} test examples:", rounded)
 
 A wrong score looks just like a right one, so we check two things that no error would reveal. The optimizer counts its own
 steps, and that count must be the one that we asked for. And Keras on one CPU device, which needs no padding, must give
-the saved model the same score.
+the saved model the same score. An accelerator's rounding blurs that comparison, so try your padding on a CPU first.
 """
 
 # %% tags=["proof", "needs-training"]
@@ -609,8 +613,9 @@ Then make it your own, here or there, by changing two cells.
 - **The data cell** must define `train_examples`, `validation_examples` and `test_examples`. Each is a pair of NumPy
   arrays, the inputs and the labels. The inputs may also be a dict of arrays. In the course, also set `source` to a
   name for your data.
-- **The model cell** must define `new_model`, `new_optimizer`, `new_metrics` and `loss`. The model must begin with
-  `keras.Input`, and have one output. Write it with Keras's layers and `keras.ops`, because JAX cannot run `tf.*` operations.
+- **The model cell** must define `new_model`, `new_optimizer`, `new_metrics` and `loss`. Make every layer inside `new_model`, a
+  pretrained base too, so that each run gets new ones. The model must begin with `keras.Input`, and have one output of a fixed shape.
+  Write it with Keras's layers and `keras.ops`, because JAX cannot run `tf.*` operations.
 
 A free TPU can be taken away at any moment. [Lesson 11](11_checkpoints.ipynb) shows how a long run survives that.
 

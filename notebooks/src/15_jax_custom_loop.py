@@ -2,8 +2,8 @@
 """
 # 15. A custom loop on JAX
 
-Some training does not fit into `fit`. And with Colab's Keras, `fit` returns to Python after every step, so a TPU
-would spend most of a small step waiting. A loop of your own cures both.
+Some training does not fit into `fit`. And with Colab's Keras, `fit` returns to Python after every step, and a chip
+has to wait for each new call. A loop of your own cures both.
 
 You will write a training step in plain JAX around a Keras model, and prove that eight devices take the same step as
 one. Then you will put many steps into one call, train with that loop, and save the model for lesson 6. On a CPU that takes under a minute.
@@ -28,7 +28,7 @@ epochs: int = 10  # Rounds of training, each of steps_per_epoch steps
 steps_per_epoch: Optional[int] = None  # None is one pass over the training examples
 batch_size: Optional[int] = None  # The global batch. None is 128 a replica, or 256 in all on a CPU
 learning_rate: float = 0.003  # Adam's rate at the start
-steps_per_execution: int = 50  # The most steps in one call. For convolutions on a CPU, use 1
+steps_per_execution: int = 32  # The most steps in one call. For convolutions on a CPU, use 1
 min_accuracy: Optional[float] = None  # The run fails below this validation accuracy, such as 0.95
 
 # %% tags=["setup", "nbval-ignore-output"]
@@ -56,7 +56,7 @@ folder = settings.draft  # The last cell puts its files in place, if every check
 
 hardware = devices[0].platform
 keras.config.disable_flash_attention()  # On a TPU it makes attention without a mask causal.
-print(f"Keras on {keras.backend.backend()}, with {len(devices)} device(s) of the kind {hardware}")
+print(f"{len(devices)} device(s) of the kind {hardware}")
 
 # %% [markdown]
 """
@@ -146,6 +146,7 @@ loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 # %% tags=["recipe", "labels"]
 # Recipe: check the labels.
 def check_labels(net):
+    assert isinstance(loss, keras.losses.Loss), "Make loss an object from keras.losses, not a name."
     if isinstance(loss, keras.losses.SparseCategoricalCrossentropy):
         classes = net.output_shape[-1]
         for _, labels in (train_examples, validation_examples, test_examples):
@@ -377,8 +378,8 @@ def make_loop(train_step):
 
 # %% [markdown]
 """
-What does that buy? A CPU is so slow at a real model's arithmetic that the cost of a call would be lost in it. To see what
-a TPU would see, we use a very light step: one dense layer, on eight rows of random numbers, on one device.
+What does that buy? A CPU is so slow at a real model's arithmetic that the cost of a call would be lost in it. So
+we use a very light step: one dense layer, on eight rows of random numbers, on one device.
 
 Before timing anything, check that it is the same computation. Five steps in one call must give the weights that five calls
 of one step give.
@@ -421,7 +422,9 @@ for _ in range(5):
         microseconds[length] = min(microseconds[length], 1e6 * (time.perf_counter() - began) / 200)
 
 cost = {f"{length} a call": value for length, value in microseconds.items()}
-nbhelpers.plots.bars(cost, "A light step, by the steps in a call", "microseconds a step")
+nbhelpers.plots.bars(
+    cost, f"A light step on this {hardware.upper()}, by the steps in a call", "microseconds a step"
+)
 
 # %% [markdown]
 """
@@ -518,16 +521,18 @@ for epoch in range(1, epochs + 1):
     seconds.append(time.perf_counter() - began)
 
     write_back(net, optimizer, state)
-    scores = net.evaluate(*validation_examples, batch_size=256, verbose=0, return_dict=True)
+    scores = net.evaluate(*validation_examples, size // len(devices), verbose=0, return_dict=True)
     report = {"loss": np.mean(curve[-steps:])} | {f"val_{name}": scores[name] for name in scores}
     reports.append(report)
     print(f"Epoch {epoch}:", ", ".join(f"{name} {value:.4f}" for name, value in report.items()))
 
+optimizer.finalize_variable_values(net.trainable_variables)  # For use_ema, as fit does.
 history = {name: [report[name] for report in reports] for name in reports[0]}
 
 # %% [markdown]
 """
-`scan` returned the loss of every step, so we can chart them all, although Python ran only between calls.
+`scan` returned the loss of every step, so we can chart them all, although Python ran only between calls. On the
+small sample the validation loss soon stops falling, as the model begins to learn its training images by heart.
 """
 
 # %%
@@ -558,7 +563,7 @@ if min_accuracy is not None:
         f"The validation accuracy is {reached:.4f}, which is below min_accuracy={min_accuracy}."
     )
 
-test = net.evaluate(*test_examples, batch_size=256, verbose=0, return_dict=True)
+test = net.evaluate(*test_examples, size // len(devices), verbose=0, return_dict=True)
 net.save(folder / "model.keras")
 rounded = {name: round(value, 4) for name, value in test.items()}
 print(f"On {count_of(test_examples):,} test examples:", rounded)
@@ -599,7 +604,7 @@ print("Training took the steps that we asked for, and plain Keras agrees with th
 
 A compiled Keras model has a step of its own, `train_step(state, batch)`. It returns its results the other way round from
 ours, with the logs first. Here `step(state, batch)` does the same, and returns `(loss, state)`. Run it over every
-batch in `stack`, as one compiled loop, and return the final state and all the losses.
+batch in `stack`, as one loop that `jit` would not have to unroll, and return the final state and all the losses.
 """
 
 
@@ -664,8 +669,9 @@ Then make it your own, here or there, by changing two cells.
 - **The data cell** must define `train_examples`, `validation_examples` and `test_examples`. Each is a pair of NumPy
   arrays, the inputs and the labels. The inputs may also be a dict of arrays. In the course, also set `source` to a
   name for your data.
-- **The model cell** must define `new_model`, `new_optimizer`, `new_metrics` and `loss`. The model must begin with
-  `keras.Input`, and have one output. Write it with Keras's layers and `keras.ops`, because JAX cannot run `tf.*` operations.
+- **The model cell** must define `new_model`, `new_optimizer`, `new_metrics` and `loss`. Make every layer inside `new_model`, a
+  pretrained base too, so that each run gets new ones. The model must begin with `keras.Input`, and have one output of a fixed shape.
+  Write it with Keras's layers and `keras.ops`, because JAX cannot run `tf.*` operations.
 
 For a step of another kind, change `make_step`. It may do anything, as long as it takes a state and a batch, and returns a new
 state of the same shapes and a loss.

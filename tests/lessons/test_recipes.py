@@ -57,7 +57,7 @@ def test_lesson_11s_recipe_resumes_exactly(backend, run_alone):
     recipe, _, ending = recipe.partition("keras.utils.set_random_seed(0)")
     for rounds, name in ((3, "whole"), (1, "cut"), (3, "cut")):
         recipe += "keras.utils.set_random_seed(0)" + ending.replace("saved.", f"{name}.").replace(
-            "rounds=6, steps_in_a_round=50", f"rounds={rounds}, steps_in_a_round=2"
+            "6, steps_in_a_round=50, verbose=2", f"{rounds}, steps_in_a_round=2, verbose=0"
         )
         recipe += "print(sum(float(np.abs(w).sum()) for w in net.get_weights()))\n"
     *_, whole, cut, notice, resumed = run_alone(recipe).splitlines()
