@@ -12,7 +12,6 @@ from pathlib import Path
 import nbformat
 
 from nbhelpers._errors import ParameterError
-from nbhelpers.lesson.course import CPU_ONLY
 from nbhelpers.lesson.notebook import check_names
 from nbhelpers.lesson.parameters import check_parameters
 from nbhelpers.tools import kaggle_folder, lessons
@@ -45,7 +44,7 @@ def main(
         raise ParameterError("Two notebooks would be exported under one name. Rename one.")
     originals = {path: _read(path) for path in paths}
     notebooks = {path: pruned(originals[path], path.name) for path in paths}
-    declared = {path: lessons.parameter_defaults(notebooks[path], path.name) for path in paths}
+    declared = {path: lessons.parameters_of(notebooks[path], path.name) for path in paths}
     given = read_files(files) | {name: Word(text) for name, text in settings}
     _refuse_secret_parameters(given)
     if given.keys() - {"device"} and not any(declared.values()):
@@ -58,12 +57,14 @@ def main(
 
     texts, notes = {}, []
     for path, notebook in notebooks.items():
-        defaults = {"device": None} | declared[path]
+        defaults = {"device": lessons.Parameter()} | declared[path]
         values = {key: typed(key, given[key], defaults[key]) for key in given if key in defaults}
         _refuse_secret_parameters(values)  # Text may have become a mapping, with names in it.
         check_parameters(values)
-        device = values.get("device") or _usual_device(path, defaults["device"], bool(owner))
-        if owner and defaults["device"] == "auto":  # So that set-up refuses an idle chip too.
+        device = values.get("device") or _usual_device(defaults["device"].default, bool(owner))
+        if (
+            owner and defaults["device"].default == "auto"
+        ):  # So that set-up refuses an idle chip too.
             values["device"] = device
         target = folder / path.stem / path.name if owner else folder / path.name
         origin = _origin(path, folder)
@@ -99,12 +100,10 @@ def main(
     print(f"Wrote {len(paths)} notebook(s) to {folder}.", *dict.fromkeys(notes), sep="\n")
 
 
-def _usual_device(path: Path, default: object, for_kaggle: bool) -> str:
+def _usual_device(default: object, for_kaggle: bool) -> str:
     """Nobody watches a run that was pushed to Kaggle, so there it insists on the TPU."""
     if default in ("tpu", "gpu", "cpu"):
         return str(default)
-    if path.stem in CPU_ONLY:
-        return "cpu"
     return "tpu" if for_kaggle else "auto"
 
 

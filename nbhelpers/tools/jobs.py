@@ -20,7 +20,7 @@ from nbhelpers.runtime.machine import find_chip
 from nbhelpers.runtime.outputs import RESULTS, Outputs
 from nbhelpers.tools import inputs
 from nbhelpers.tools.kernel import execute
-from nbhelpers.tools.lessons import cells_of, parameter_defaults, read_notebook
+from nbhelpers.tools.lessons import cells_of, parameters_of, read_notebook
 from nbhelpers.tools.outcomes import (
     RECORD,
     UNFINISHED,
@@ -47,7 +47,8 @@ class Job:
     def listings(self) -> tuple[dict[str, inputs.Listing], set[str]]:
         cells = cells_of(self.content, "code")
         code = "\n".join(c.source for c in cells if "parameters" not in c.metadata.get("tags", []))
-        values = parameter_defaults(self.content, self.notebook.name) | self.parameters
+        declared = parameters_of(self.content, self.notebook.name)
+        values = {name: each.default for name, each in declared.items()} | self.parameters
         return inputs.listings(code, values) if self.only_once else ({}, set())
 
     def is_done(self) -> bool:

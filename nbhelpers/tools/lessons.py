@@ -5,7 +5,7 @@ import base64
 import contextlib
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import nbformat
 
@@ -15,6 +15,18 @@ PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel has them inside the package, and a checkout beside it.
 LESSONS = (PACKAGE if (PACKAGE / "notebooks").is_dir() else PACKAGE.parent) / "notebooks"
 TITLE_OF_TAG = {"parameters": "Parameters", "setup": "Set-up", "bookkeeping": "Record this run"}
+
+
+class Parameter(NamedTuple):
+    default: object = None  # Also None if it is no literal.
+    annotation: str = ""
+
+    def takes(self, *types: type) -> bool:
+        """Whether it is for one of these types, by its annotation or else by its default."""
+        if not self.annotation:
+            return type(self.default) in types
+        without_items = re.sub(r"(list|tuple|set|dict)\[.*?\]", r"\1", self.annotation.lower())
+        return any(kind.__name__ in re.findall(r"\w+", without_items) for kind in types)
 
 
 def all_lessons() -> list[Path]:
@@ -73,27 +85,31 @@ def embed_diagrams(notebook: Any) -> None:
 
 
 def declared_parameters(path: Path) -> list[str]:
-    return list(parameter_defaults(read_notebook(path), path.name))
+    return list(parameters_of(read_notebook(path), path.name))
 
 
-def parameter_defaults(notebook: Any, file_name: str) -> dict[str, Any]:
-    """Each parameter's default, or None if that is no literal.
+def parameters_of(notebook: Any, file_name: str) -> dict[str, Parameter]:
+    """Read with Python's own parser: papermill's skips any line that holds a second "=".
 
-    Read with Python's own parser: papermill's skips any line that holds a second "=". Only the
-    first tagged cell counts, since papermill sets the values after it and a later one undoes that.
+    Only the first tagged cell counts, since papermill sets the values after it.
     """
-    defaults: dict[str, Any] = {}
-    for cell in tagged(notebook, "parameters")[:1]:
-        try:
-            tree = ast.parse(cell.source)
-        except SyntaxError as error:
-            raise ParameterError(f"Mend the parameters cell of {file_name}: {error}") from error
-        for node in ast.walk(tree):
-            if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-                defaults.setdefault(node.id, None)
-        for node in tree.body:
-            match node:
-                case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, value):
-                    with contextlib.suppress(ValueError, TypeError):
-                        defaults[name] = ast.literal_eval(value or "None")
-    return defaults
+    source = next((cell.source for cell in tagged(notebook, "parameters")), "")
+    try:
+        tree = ast.parse(source)
+    except SyntaxError as error:
+        raise ParameterError(f"Mend the parameters cell of {file_name}: {error}") from error
+    names = (node for node in ast.walk(tree) if isinstance(node, ast.Name))
+    found = {name.id: Parameter() for name in names if isinstance(name.ctx, ast.Store)}
+    for node in tree.body:
+        match node:
+            case ast.Assign([ast.Name(name)], value):
+                found[name] = Parameter(_literal(value))
+            case ast.AnnAssign(ast.Name(name), annotation, ast.expr() as value):
+                found[name] = Parameter(_literal(value), ast.unparse(annotation))
+    return found
+
+
+def _literal(code: ast.expr) -> object:
+    with contextlib.suppress(ValueError, TypeError):
+        return ast.literal_eval(code)
+    return None

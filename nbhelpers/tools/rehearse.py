@@ -65,13 +65,13 @@ def _interrupted_by_signals() -> Iterator[list[int]]:
 
 def _parameters(file: Path, words: list[str], replicas: int) -> dict[str, Any]:
     from nbhelpers.lesson.notebook import check_names
-    from nbhelpers.tools.lessons import parameter_defaults, read_notebook, tagged
+    from nbhelpers.tools.lessons import parameters_of, read_notebook, tagged
     from nbhelpers.tools.values import Word, typed
 
     if len(words) % 3 or set(words[::3]) - {"-p"}:
         raise ParameterError("A notebook's arguments are its parameters, as in: -- -p epochs 3")
     notebook, given = read_notebook(file), dict(zip(words[1::3], words[2::3], strict=True))
-    defaults = parameter_defaults(notebook, file.name)
+    defaults = parameters_of(notebook, file.name)
     check_names(given, list(defaults))
     # A lesson that finds no chip makes as many logical devices as this parameter says.
     is_lesson = "replicas" in defaults and tagged(notebook, "setup")

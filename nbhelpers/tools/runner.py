@@ -13,9 +13,10 @@ from nbhelpers.tools.compare import aligned
 from nbhelpers.tools.jobs import Job, check_jobs, run_jobs
 from nbhelpers.tools.lessons import (
     LESSONS,
+    Parameter,
     all_lessons,
     find_notebook,
-    parameter_defaults,
+    parameters_of,
     read_notebook,
 )
 from nbhelpers.tools.outcomes import recorded_outcome
@@ -29,7 +30,7 @@ def main(
     given = read_files(files) | {name: Word(text) for name, text in settings}
     paths = list(dict.fromkeys(map(find_notebook, wanted))) or all_lessons()
     contents = {path: read_notebook(path) for path in paths}
-    declared = {path: parameter_defaults(contents[path], path.name) for path in paths}
+    declared = {path: parameters_of(contents[path], path.name) for path in paths}
     check_names(given, list(dict.fromkeys(name for names in declared.values() for name in names)))
     top = output_folder(out, given.get("output_dir", "outputs"))
     jobs, index = [], top / pages.INDEX
@@ -64,7 +65,7 @@ def _names(paths: list[Path]) -> dict[Path, str]:
 
 
 def output_folder(out: str | None, output_dir: Any) -> Path:
-    chosen = out or typed("output_dir", output_dir, "")
+    chosen = out or typed("output_dir", output_dir, Parameter(""))
     check_parameters({"output_dir": chosen})
     return Path(chosen).expanduser().resolve()
 

@@ -15,8 +15,7 @@ from papermill.translators import PythonTranslator
 
 import nbhelpers
 from nbhelpers._errors import ParameterError
-from nbhelpers.lesson.course import JAX_COUNTERPARTS
-from nbhelpers.lesson.parameters import OPTIONAL_TEXT, RULES
+from nbhelpers.lesson.parameters import RULES
 from nbhelpers.tools import lessons
 from nbhelpers.tools.archive import helper_archive
 from nbhelpers.tools.local_data import refuse_local_values
@@ -45,6 +44,7 @@ os.environ["NBHELPERS_SAMPLE_SOURCE"] = "tfds\""""
 
 # The newest Colab runtime with Python 3.12. Nobody has confirmed that it is offered with a TPU.
 TENSORFLOW_RUNTIME = "2026.07"
+ON_TENSORFLOW = re.compile(r"""nbhelpers\.start\([^)]*globals\(\)[^)]*backend=["']tensorflow""")
 LESSON_LINK = re.compile(r"\[([^\]]*)\]\((\d\d_\w+\.ipynb)\)")
 MANUAL_LINK = re.compile(r"\[([^\]]*)\]\(\.\./(docs/[\w-]+\.md)(#[\w-]+)?\)")
 SET_AGAIN = "# Set by the export. As under papermill, the lines above use the defaults."
@@ -129,7 +129,7 @@ def make_standalone(
     is_lesson = path in lessons.all_lessons()
     for cell in lessons.tagged(notebook, "parameters")[:1]:
         if is_lesson:
-            cell.source = _as_form(cell.source)
+            cell.source = _as_form(cell.source, lessons.parameters_of(notebook, path.name))
         cell.source = _with_values(cell.source, values)
         refuse_local_values(path, [cell.source for cell in code], cell.source)
     sources = [cell.source for cell in code]
@@ -142,7 +142,7 @@ def make_standalone(
     for cell in lessons.cells_of(notebook, "markdown"):
         cell.source = MANUAL_LINK.sub(to_manual, LESSON_LINK.sub(link, cell.source))
     lessons.embed_diagrams(notebook)
-    notebook.metadata.update(_runtime_request(path.stem, device), kernelspec=KERNEL)
+    notebook.metadata.update(_runtime_request("\n".join(sources), device), kernelspec=KERNEL)
 
     if repo:
         source = INSTALL.format(repo=repo)
@@ -230,29 +230,27 @@ def _names_in(code: ast.AST) -> set[str]:
     return {node.id for node in ast.walk(code) if isinstance(node, ast.Name)}
 
 
-def _runtime_request(lesson: str, device: str) -> dict[str, Any]:
+def _runtime_request(code: str, device: str) -> dict[str, Any]:
     """The metadata from which Colab picks the hardware for an uploaded notebook."""
     if device in ("cpu", "gpu"):
         return {"accelerator": "GPU"} if device == "gpu" else {}
     colab: dict[str, Any] = {"gpuType": "V5E1"}
-    if lesson in JAX_COUNTERPARTS:
+    if ON_TENSORFLOW.search(code):
         colab["runtime_attributes"] = {"runtime_version": TENSORFLOW_RUNTIME}
     return {"accelerator": "TPU", "colab": colab}
 
 
-def _as_form(parameters: str) -> str:
+def _as_form(source: str, parameters: Mapping[str, lessons.Parameter]) -> str:
     """A lesson's parameters as a Colab form, whose fields state their types themselves."""
-    plain = re.sub(r"(?m)^from typing import .*\n+|(?<=\w): [\w\[\]]+(?= = )", "", parameters)
-    return re.sub(r"(?m)^\w+ = .*", lambda line: _form_field(line[0]), plain)
 
+    def field(line: re.Match[str]) -> str:
+        name, value, comment = line.groups()
+        parameter = parameters[name]
+        kind = {str: "string", int: "integer", bool: "boolean"}.get(type(parameter.default), "raw")
+        if parameter.takes(str) and parameter.default is None:  # A text field needs no quotes.
+            kind, value, comment = "string", '""', comment.replace("None", "empty")
+        form = json.dumps((name in RULES and RULES[name].choices) or {"type": kind})
+        return f"# @markdown `{name}`: {comment}\n{name} = {value}  # @param {form}"
 
-def _form_field(line: str) -> str:
-    """`name = value  # Comment` as a Colab form field, which is still plain Python."""
-    assignment, _, comment = line.partition("  # ")
-    name, _, text = assignment.partition(" = ")
-    value = ast.literal_eval(text)
-    if name in OPTIONAL_TEXT and value is None:  # A text field, so that no quotes are needed.
-        value, assignment, comment = "", f'{name} = ""', comment.replace("None", "empty")
-    kinds = {str: "string", int: "integer", bool: "boolean"}
-    field = json.dumps(RULES[name].choices or {"type": kinds.get(type(value), "raw")})
-    return f"# @markdown `{name}`: {comment}\n{assignment}  # @param {field}"
+    source = re.sub(r"(?m)^from typing import .*\n+", "", source)
+    return re.sub(r"(?m)^(\w+)(?:: .*?)? = (.*?)  # (.*)", field, source)

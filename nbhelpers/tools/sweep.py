@@ -3,21 +3,18 @@
 import hashlib
 import itertools
 import json
-import os
 import re
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from nbhelpers._checks import check_batch_divides, one_of, require
+from nbhelpers._checks import check_batch_divides
 from nbhelpers._errors import DataError, ParameterError
-from nbhelpers.lesson.course import CPU_ONLY
 from nbhelpers.lesson.notebook import check_names
-from nbhelpers.runtime import environment
 from nbhelpers.runtime.machine import find_chip
 from nbhelpers.tools import compare, pages
 from nbhelpers.tools.jobs import Job, check_jobs, code_digest, run_jobs
-from nbhelpers.tools.lessons import all_lessons, find_notebook, parameter_defaults, read_notebook
+from nbhelpers.tools.lessons import find_notebook, parameters_of, read_notebook
 from nbhelpers.tools.runner import checked, output_folder
 from nbhelpers.tools.values import Word, read_files, typed
 
@@ -28,20 +25,21 @@ def main(wanted: str, tried: dict[str, list[str]], files: list[str], out: str, a
     axes |= {name: list(map(Word, texts)) for name, texts in tried.items()}
     notebook = find_notebook(wanted)
     content = read_notebook(notebook)
-    defaults, top = parameter_defaults(content, notebook.name), output_folder(out, None)
+    declared, top = parameters_of(content, notebook.name), output_folder(out, None)
+    defaults = {name: each.default for name, each in declared.items()}
     check_names(axes, list(defaults))
     if "output_dir" in axes:
         raise ParameterError("A sweep gives each run its own output_dir, under --out. Drop it.")
     by_folder: dict[Path, Job] = {}
     for combination in itertools.product(*axes.values()):
         given = zip(axes, combination, strict=True)
-        values = {key: typed(key, value, defaults[key]) for key, value in given}
+        values = {key: typed(key, value, declared[key]) for key, value in given}
         varied = [f"{key}={values[key]}" for key in axes if len(axes[key]) > 1]
         name = " ".join(varied) or notebook.stem
         output_dir = top / _folder_name(values, notebook.stem, code_digest(content))
         try:
             values = checked(values, defaults, output_dir)
-            _check_together(notebook, defaults | values)
+            _check_together(defaults | values)
         except ParameterError as error:
             raise ParameterError(f"Nothing was run, because {name} cannot work. {error}") from error
         folder = output_dir / notebook.stem  # 0.01 and 1e-2 share it, and so are one run.
@@ -74,26 +72,16 @@ def _folder_name(values: dict[str, Any], notebook: str, code: str) -> str:
     return f"{readable[:100]}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}"
 
 
-def _check_together(notebook: Path, values: dict[str, Any]) -> None:
+def _check_together(values: dict[str, Any]) -> None:
     """What a kernel would refuse, as far as that is known without starting one."""
     device, local = values.get("device"), values.get("tpu_name", "local") == "local"
     if device == "tpu" and local and not find_chip():
         raise ParameterError("device='tpu', but no TPU was found.")
     accelerated = find_chip() or Path("/dev/nvidiactl").exists() or not local
     on_cpus = device == "cpu" or (device == "auto" and not accelerated)
-    uses_replicas = values.get("replicas") and notebook.stem not in CPU_ONLY
-    if on_cpus and uses_replicas and values.get("batch_size"):
+    if on_cpus and values.get("replicas") and values.get("batch_size"):
         check_batch_divides(values["batch_size"], values["replicas"])
     data = values.get("data")
     is_path = isinstance(data, str) and re.fullmatch(r"[/.~][^*?\[]*", data)
     if is_path and not Path(str(data)).expanduser().exists():
         raise ParameterError(f"data names {data}, which does not exist.")
-    if values.get("model") and notebook in all_lessons():
-        # Or TensorFlow would set a noisier log level, which the kernels would inherit.
-        for name, value in environment.DEFAULTS.items():
-            os.environ.setdefault(name, value)
-        with environment.without_import_banner():
-            from nbhelpers.images.backbones import backbones
-            from nbhelpers.training.models import MODELS
-
-        require("model", values["model"], one_of(*(backbones() if "data" in values else MODELS)))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from nbhelpers._errors import ParameterError
-from nbhelpers.lesson.parameters import RULES
+from nbhelpers.tools.lessons import Parameter
 
 NOTHING = ("None", "null", "Null", "NULL", "~")
 TRUTHS = {"true": True, "false": False}
@@ -21,39 +21,37 @@ class Word(NamedTuple):
     text: str
 
 
-def typed(name: str, value: Any, default: Any) -> Any:
-    """`value` for a parameter with this default. YAML's own guesses (007 is 7) are not used."""
+def typed(name: str, value: Any, parameter: Parameter) -> Any:
+    """`value` as that parameter takes it. YAML's own guesses (007 is 7) are not used."""
     if isinstance(value, dict):
+        default = parameter.default
         if isinstance(default, dict) and not all(isinstance(key, str) for key in default):
             raise ParameterError(f"Set {name} in the notebook: its keys would arrive as text.")
-        return {key: typed(name, inner, None) for key, inner in value.items()}
+        return {key: typed(name, inner, Parameter()) for key, inner in value.items()}
     if isinstance(value, list):
-        return [typed(name, inner, None) for inner in value]
-    rule = RULES.get(name)
-    if isinstance(value, str) and rule and not rule.accepts(value):  # A number in quotes.
-        value = Word(value)
+        return [typed(name, inner, Parameter()) for inner in value]
     if not isinstance(value, Word):
         return value
-    text = value.text
+    text, is_text = value.text, parameter.takes(str)
     if text in NOTHING:
         return None
-    if isinstance(default, list | tuple | set | dict):
-        return typed(name, _collection(name, text, isinstance(default, dict)), default)
-    may_be_collection = rule.accepts({}) if rule else default is None
+    if parameter.takes(list, tuple, set, dict) and not is_text:
+        return typed(name, _collection(name, text, parameter.takes(dict)), parameter)
+    may_be_collection = parameter.takes(list, dict) or parameter == Parameter()
     if may_be_collection and re.fullmatch(r"\[.*\]|\{.*:.*\}", text):
-        return typed(name, _collection(name, text, text[0] == "{"), default)
-    if rule.accepts(text) if rule else isinstance(default, str):  # A folder may be called 2024.
+        return typed(name, _collection(name, text, text[0] == "{"), parameter)
+    if is_text:  # A folder may be called 2024.
         return text
-    truths = SWITCH_WORDS if isinstance(default, bool) else TRUTHS
+    truths = SWITCH_WORDS if parameter.takes(bool) else TRUTHS
     if text.lower() in truths:
         return truths[text.lower()]
-    wants_number = rule or isinstance(default, int | float)
+    wants_number = parameter.takes(int, float)
     if wants_number or not re.match(r"[-+]?0\d|.*_", text):  # 007 and 2024_01 are names.
         for number in (int, float):
             with contextlib.suppress(ValueError):
                 return number(text)
-    if isinstance(default, int | float) and re.fullmatch(r"[-+]?[\d.]+([, ']\d+)+", text):
-        raise ParameterError(f"{name} is {text!r}. Write a number as 1000 or 0.5, with no comma.")
+    if wants_number and (parameter.annotation or re.fullmatch(r"[-+]?[\d.]+([, ']\d+)+", text)):
+        raise ParameterError(f"{name} must be a number, with no comma, not {text!r}.")
     return text
 
 

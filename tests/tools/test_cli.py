@@ -15,7 +15,14 @@ import nbhelpers
 from nbhelpers.lesson.parameters import RULES
 from nbhelpers.tools import lessons
 from nbhelpers.tools.cli import main
-from nbhelpers.tools.lessons import PACKAGE, all_lessons, declared_parameters, read_notebook, tagged
+from nbhelpers.tools.lessons import (
+    PACKAGE,
+    all_lessons,
+    declared_parameters,
+    parameters_of,
+    read_notebook,
+    tagged,
+)
 
 
 def write_notebook(path, *sources):
@@ -183,7 +190,7 @@ def test_an_export_is_ready_to_upload(exported, lesson):
     assert list(fields) == declared_parameters(lesson)
     assert list(papermill.inspect_notebook(str(exported / lesson.name))) == list(fields)
     for name, field in fields.items():
-        if RULES[name].accepts("some text"):
+        if name not in RULES and parameters_of(read_notebook(lesson), "")[name].takes(str):
             assert json.loads(field) == {"type": "string"}
 
 

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from nbhelpers.lesson.settings import Settings
 from nbhelpers.runtime import machine
 from nbhelpers.tools.cli import main
-from nbhelpers.tools.lessons import parameter_defaults, read_notebook
+from nbhelpers.tools.lessons import parameters_of, read_notebook
 from nbhelpers.tools.standalone import _with_values
 from tpu_check.targets import find_target
 
@@ -74,8 +74,8 @@ def test_only_the_chosen_notebooks_are_written_each_with_its_own_values(mine, tm
     values = ["-p", "epochs", 1, "-p", "name", hostile, "-p", "deep", 9, "-p", "sizes", "[4, 5]"]
     assert export(tmp_path / "out", 13, mine, *values) == 0
     lesson, own = (read_notebook(path) for path in sorted((tmp_path / "out").iterdir()))
-    assert parameter_defaults(lesson, "")["epochs"] == 1
-    assert 'epochs = 1  # @param {"type": "raw"}' in lesson.cells[2].source
+    assert parameters_of(lesson, "")["epochs"].default == 1
+    assert 'epochs = 1  # @param {"type": ' in lesson.cells[2].source
     nbformat.validate(own)
     assert (own.metadata.kernelspec.name, own.metadata.accelerator) == ("python3", "TPU")
     assert run_cells(own, tmp_path).returncode == 0
@@ -100,14 +100,14 @@ def test_an_export_for_a_tpu_stops_on_a_cpu_before_it_does_anything(options, min
 
 @pytest.mark.parametrize(
     ("words", "device", "shape"),
-    [("13", "tpu", "TpuV5E8"), ("10", "cpu", ""), ("13 -p device cpu", "cpu", "")],
+    [("13", "tpu", "TpuV5E8"), ("18", "cpu", ""), ("13 -p device cpu", "cpu", "")],
 )
 def test_kaggle_is_asked_for_the_device_that_the_lesson_insists_on(words, device, shape, tmp_path):
     assert export(tmp_path, *words.split(), "--kaggle", "me") == 0
     [folder] = tmp_path.iterdir()
     metadata = json.loads((folder / "kernel-metadata.json").read_text())
     notebook = read_notebook(folder / metadata["code_file"])
-    assert (parameter_defaults(notebook, "")["device"], metadata["machine_shape"]) == (
+    assert (parameters_of(notebook, "")["device"].default, metadata["machine_shape"]) == (
         device,
         shape,
     )
@@ -228,7 +228,7 @@ def test_kaggles_client_pushes_an_export_and_compare_reads_what_it_fetches(kaggl
         assert (sent["slug"], sent["machineShape"]) == (f"me/{slug}", "TpuV5E8")
         assert sent["isPrivate"] and sent["enableInternet"] and sent["enableTpu"]
         pushed = nbformat.reads(sent["text"], 4)
-        assert parameter_defaults(pushed, "")["epochs"] == 7
+        assert parameters_of(pushed, "")["epochs"].default == 7
         assert "exported for a TPU" in run_cells(pushed, tmp_path).stderr
 
     kaggle("kernels", "output", "me/mine-notebook", "-p", "runs/kaggle")

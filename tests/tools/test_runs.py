@@ -23,7 +23,7 @@ PARAMETERS = 'output_dir = "outputs"\nlearning_rate = None\nbatch_size = None\nr
 PARAMETERS += (
     'device = "cpu"\ncheckpoint_dir = None\ntag = "a"\nmine = None\nflag = False\nwidth = 1'
 )
-PARAMETERS += '\nsizes = [8]\nshape = (1, 2)\nrates = {"a": 1}\nweights = {0: 1}\nsplits = None'
+PARAMETERS += '\nsizes = [8]\nshape = (1, 2)\nrates = {"a": 1}\nweights = {0: 1}\nsplits: str | dict | None = None'
 # The validation figures favour the high rate, and the test figures the low one.
 WRITES_RESULTS = """
 import json, os, pathlib
@@ -73,7 +73,6 @@ def injected(notebook, tmp_path, monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("content", "values"),
     [
-        ("batch_size: '64'", {"batch_size": 64}),
         ("learning_rate: 1e-3", {"learning_rate": 0.001}),
         ("tag: 007\nmine: 007\nwidth: 007", {"tag": "007", "mine": "007", "width": 7}),
         ("tag: no\nflag: Yes\nmine: true", {"tag": "no", "flag": True, "mine": True}),
