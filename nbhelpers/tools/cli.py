@@ -2,7 +2,6 @@
 
 import argparse
 import io
-import math
 import sys
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,6 @@ from nbhelpers._errors import ExplainedError, ParameterError, import_part
 # A command's module has its name, but for these. Its `main` takes the arguments by name.
 MODULE_OF = {"run": "runner", "export": "exporter", "preflight": "model_file"}
 REPEATED: dict[str, Any] = {"action": "append", "default": []}
-MOST_COMBINATIONS = 1000
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -103,41 +101,17 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _axes(settings: list[list[str]]) -> dict[str, list[str]]:
-    axes: dict[str, list[str]] = {}
-    for name, *texts in settings:
-        if not texts:
-            raise ParameterError(f"-p {name} needs one or more values after it.")
-        axes.setdefault(name, []).extend(texts)
-    if not axes:
-        raise ParameterError("Name what to vary, as in: -p learning_rate 0.001 0.01")
-    if (count := math.prod(map(len, axes.values()))) > MOST_COMBINATIONS:
-        raise ParameterError(
-            f"That is {count:,} combinations, and a sweep takes at most {MOST_COMBINATIONS:,}. "
-            "Try fewer values, or run several sweeps with the same --out."
-        )
-    return axes
-
-
 def main(argv: list[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else argv
     passed_on: dict[str, Any] = {}
     if words[:1] == ["rehearse"]:  # What follows -- is the script's, even an option like ours.
         end = [*words, "--"].index("--")
         words, passed_on = words[:end], {"arguments": words[end + 1 :]}
-    parser = build_parser()
-    parsed, strays = parser.parse_known_args(words)
-    if parsed.command == "export":  # A word that went astray may be a secret.
-        strays = [word.partition("=")[0] if word.startswith("--") else "..." for word in strays]
-    if strays:
-        parser.error(f"unrecognized arguments: {' '.join(strays)}")
-    arguments = vars(parsed) | passed_on
+    arguments = vars(build_parser().parse_args(words)) | passed_on
     command = arguments.pop("command")
     if isinstance(sys.stdout, io.TextIOWrapper):  # A class name need not fit the terminal's locale.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        if command == "sweep":  # A refusal does not wait for Jupyter, which is slow to import.
-            arguments["tried"] = _axes(arguments.pop("settings"))
         module = import_part(f"tools.{MODULE_OF.get(command, command)}", f"the {command} command")
         return module.main(**arguments) or 0
     except ExplainedError as error:
@@ -147,10 +121,7 @@ def main(argv: list[str] | None = None) -> int:
         print(f"nbhelpers: {error}. Check the permissions and the free space.", file=sys.stderr)
         return 1
     except UnicodeEncodeError as error:
-        print(
-            f"nbhelpers: This locale cannot spell {error.object!a}. Set LANG=C.UTF-8.",
-            file=sys.stderr,
-        )
+        print(f"nbhelpers: Set LANG=C.UTF-8, to spell {error.object!a}.", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

@@ -3,15 +3,15 @@
 import functools
 import json
 import sys
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from nbhelpers._errors import DataError, ParameterError
 from nbhelpers.lesson.comparison import MUST_MATCH, read_results
 from nbhelpers.runtime.outputs import PREVIOUS_RESULTS, RESULTS
 from nbhelpers.tools import inputs, pages
-from nbhelpers.tools.outcomes import FIGURES, RECORD, Outcome, recorded_outcome
+from nbhelpers.tools.outcomes import FIGURES, RECORD, Outcome, recorded_outcome, table
 
 DESCRIPTIVE = ("lesson", "device", "chip", "replicas", "preset", "seed", *MUST_MATCH)
 # Never a test figure, since choosing by that would flatter the winner.
@@ -22,25 +22,23 @@ MOST_LINES = 8
 
 def main(folder: Path, as_json: bool = False) -> None:
     found = Comparison(top := folder.expanduser())
-    for line in found.left_out():
+    for place, run in found.others.items():
+        line = f"Left out {run.name} ({found.at(place)}): {run.error}"
         print(line, file=sys.stderr if as_json else sys.stdout)
     if not found.runs:
         raise DataError(f"There is no {RESULTS} of a finished run under {folder}.")
-    if as_json:
-        print(json.dumps([found.described(place) for place in found.runs], indent=2))
-        return
-
-    rows = []
+    described, rows = [], []
     for place, run in found.runs.items():
-        words = {"estimated_for": run.results.get("estimated_for") or "", "folder": found.at(place)}
-        rows.append({"run": run.name, **dict.fromkeys(FIGURES, ""), **run.figures(), **words})
-    shown = [key for key in rows[0] if any(row[key] for row in rows)]
-    heading = [key.replace("_", " ") for key in shown]
-    print(aligned([heading, *([str(row[key]) for key in shown] for row in rows)]))
+        where, target = {"folder": found.at(place)}, run.results.get("estimated_for") or ""
+        known = {"name": run.name, "parameters": run.parameters, "code": run.code, "jobs": run.jobs}
+        described.append(run.results | known | where)
+        rows.append({"run": run.name, **run.figures(), "estimated for": target, **where})
+    if as_json:
+        print(json.dumps(described, indent=2))
+        return
+    print(table(rows))
     print("", *found.notes(), sep="\n")
-    no_chart = _chart(
-        [run for run in found.runs.values() if run.results.get("history")], top / CHART
-    )
+    no_chart = _chart(list(found.runs.values()), top / CHART)
     print(no_chart or f"The chart: {top / CHART}")
     try:
         found.write_index("" if no_chart else CHART)
@@ -58,9 +56,8 @@ class Comparison:
         folders = sorted({path.parent for path in files})
         found = {folder: outcome for folder in folders if (outcome := self._outcome(folder))}
         self.others = {folder: each for folder, each in found.items() if each.status}
-        succeeded = {folder: each for folder, each in found.items() if not each.status}
-        self.runs = {folder: each for folder, each in succeeded.items() if each.results}
-        self.without_results = {f: each for f, each in succeeded.items() if not each.results}
+        self.succeeded = {folder: each for folder, each in found.items() if not each.status}
+        self.runs = {folder: each for folder, each in self.succeeded.items() if each.results}
         self._name()
         self.basis = self._rank()
 
@@ -73,17 +70,13 @@ class Comparison:
                     raise ValueError("a figure is not a number")
             except ValueError as error:
                 return Outcome(RESULTS, 1, error=f"It cannot be compared, because {error}.")
-        if outcome and not outcome.status and (path := self._changed_input(outcome)):
-            reason = f"{path} has changed since it ran."
-            return replace(outcome, status=1, outdated=True, error=reason, results={})
+        if outcome and not outcome.status:
+            for path, digest in (outcome.inputs or {}).items():
+                files = self._listing(path)  # None of them, if the sweep is from another machine.
+                if files and inputs.digest(files) != digest:
+                    reason = f"{path} has changed since it ran."
+                    return replace(outcome, status=1, outdated=True, error=reason, results={})
         return outcome
-
-    def _changed_input(self, outcome: Outcome) -> str | None:
-        for path, digest in (outcome.inputs or {}).items():
-            files = self._listing(path)  # None of them, if the sweep came from another machine.
-            if files and inputs.digest(files) != digest:
-                return path
-        return None
 
     def _name(self) -> None:
         """Name each run by the parameters that were set apart, then by whatever else it takes."""
@@ -121,43 +114,21 @@ class Comparison:
     def at(self, folder: Path) -> str:
         return folder.relative_to(self.top).as_posix()
 
-    def described(self, folder: Path) -> dict[str, Any]:
-        run = self.runs[folder]
-        known = {"parameters": run.parameters, "code": run.code, "jobs": run.jobs}
-        return run.results | known | {"folder": self.at(folder), "name": run.name}
-
-    def left_out(self) -> list[str]:
-        return [
-            f"Left out {run.name} ({self.at(f)}): {run.error}" for f, run in self.others.items()
-        ]
-
-    def notes(self) -> list[str]:
+    def notes(self) -> Iterator[str]:
         every = [run.results for run in self.runs.values()]
-        data = {(each.get("data"), each.get("train_examples")) for each in every if "data" in each}
-        applies = {
-            f"Ranked by {self.basis.replace('_', ' ')}.": self.basis,
-            "The runs are not ranked, because they have no validation score in common.": (
-                every and not self.basis
-            ),
-            "These runs did not all use the same data, so their scores may not be comparable.": (
-                len(data) > 1
-            ),
-            "Some runs shared the machine (--jobs), so their speeds are not comparable.": any(
-                run.jobs > 1 for run in self.runs.values()
-            ),
-        }
-        return [note for note in applies if applies[note]]
+        if self.basis:
+            yield f"Ranked by {self.basis.replace('_', ' ')}."
+        elif every:
+            yield "The runs are not ranked, because they have no validation score in common."
+        if len({(run["data"], run.get("train_examples")) for run in every if "data" in run}) > 1:
+            yield "These runs did not all use the same data, so their scores may not be comparable."
+        if any(run.jobs > 1 for run in self.runs.values()):
+            yield "Some runs shared the machine (--jobs), so their speeds are not comparable."
 
     def write_index(self, chart: str = "") -> None:
-        listed = self.others | self.runs | self.without_results
         best = next(iter(self.runs)) if self.basis else None
-        runs = [(folder, run.name, run) for folder, run in listed.items()]
-        pages.write_index(self.top, runs, self.notes(), best, chart)
-
-
-def aligned(rows: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        listed = self.others | self.runs | self.succeeded
+        pages.write_index(self.top, listed, self.notes(), best, chart)
 
 
 def _chart(runs: list[Outcome], path: Path) -> str:
@@ -165,11 +136,11 @@ def _chart(runs: list[Outcome], path: Path) -> str:
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
-    if not runs:
+    best = [run for run in runs if run.results.get("history")][:MOST_LINES]
+    if not best:
         return "No run has a history to chart."
     if path.exists() and CHART_MARK.encode() not in path.read_bytes():
         return f"There is no chart, because it would overwrite {path}. Move that file."
-    best = runs[:MOST_LINES]
     wanted = ("loss", "val_loss", "val_accuracy", "test_loss", "test_accuracy", "accuracy")
     panels = [name for name in wanted if any(name in run.results["history"] for run in best)]
     panels = panels[:3] or ["loss"]

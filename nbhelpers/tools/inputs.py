@@ -5,12 +5,14 @@ import functools
 import glob
 import hashlib
 import os
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+
+from nbformat import NotebookNode
 
 from nbhelpers.runtime.outputs import LEDGER, file_digest
+from nbhelpers.tools.lessons import cells_of, parameters_of, tagged
+from nbhelpers.tools.mentions import QUOTED, imported
 
 # Any other path in a notebook may be one that it writes.
 ALWAYS_READ = (
@@ -20,23 +22,37 @@ ALWAYS_READ = (
 Listing = tuple[tuple[str, int, int], ...]  # Each file's path, size and time of change.
 
 
-def paths_in(text: str) -> list[str]:
-    """The quoted texts and the imported modules in some code, any of which may be a file."""
-    modules = re.findall(r"(?m)^ *(?:from|import) (\w+)", text)
-    quoted = re.findall(r"""["']([^"'\n]+)["']""", text)
-    return [*quoted, *(f"{name}.py" for name in modules), *modules]
+class Inputs:
+    """What exists, at this moment, of all that a notebook's parameters and code name."""
 
+    def __init__(self, notebook: NotebookNode, given: dict[str, object]) -> None:
+        values = {name: each.default for name, each in parameters_of(notebook).items()} | given
+        cells = [c for c in cells_of(notebook, "code") if c not in tagged(notebook, "parameters")]
+        code = "\n".join(cell.source for cell in cells)
+        data = [*map(values.get, ALWAYS_READ), os.getenv("MNIST_FILE")]
+        self.certain = {_absolute(text) for text in data if isinstance(text, str) and text}
+        others = [value for name, value in values.items() if not name.endswith("_dir")]
+        modules = [name.partition(".")[0] for name in imported(code)]
+        texts = [*QUOTED.findall(f"{code}\n{others}"), *modules, *(f"{m}.py" for m in modules)]
+        possible = {_absolute(text) for text in texts if "*" not in text}
+        # A text such as "/" or "." would take in the whole disk or project.
+        paths = self.certain | {path for path in possible if not Path.cwd().is_relative_to(path)}
+        self.listings = {path: files for path in sorted(paths) if (files := listing(path))}
+        self.digests = {path: digest(files) for path, files in self.listings.items()}
 
-def listings(code: str, values: Mapping[str, Any]) -> tuple[dict[str, Listing], set[str]]:
-    """What exists of all that a notebook names, by absolute path, and which it certainly reads."""
-    data = [*(values.get(name) for name in ALWAYS_READ), os.getenv("MNIST_FILE")]
-    certain = {_absolute(text) for text in data if isinstance(text, str) and text}
-    others = [value for name, value in values.items() if not name.endswith("_dir")]
-    possible = {_absolute(text) for text in paths_in(f"{code}\n{others}") if "*" not in text}
-    # A text such as "/" or "." would take in the whole disk or project.
-    possible = {path for path in possible if not Path.cwd().is_relative_to(path)}
-    found = {path: listing(path) for path in certain | possible}
-    return {path: files for path, files in found.items() if files}, certain
+    def were_read(self) -> dict[str, str]:
+        """After a run, the digests from before it, without those of what the run seems to write."""
+        same = {path for path, files in self.listings.items() if listing(path) == files}
+        return {path: each for path, each in self.digests.items() if path in same | self.certain}
+
+    def are_as(self, recorded: dict[str, str] | None) -> bool:
+        if recorded is None:  # That run noted none, so its data may have changed.
+            return self.certain.isdisjoint(self.digests)
+        now = self.digests
+        return all(
+            now[path] == earlier if path in now else earlier in now.values()  # It may have moved.
+            for path, earlier in recorded.items()
+        )
 
 
 def _absolute(text: str) -> str:

@@ -2,11 +2,12 @@
 
 import json
 import re
-from collections.abc import Mapping
+import shlex
 from pathlib import Path
 
 from nbhelpers._errors import ParameterError
 from nbhelpers.tools.credentials import refuse_secret_values
+from nbhelpers.tools.lessons import read_notebook
 
 METADATA = "kernel-metadata.json"
 MOST_BYTES = 1_000_000  # Kaggle refuses a larger notebook.
@@ -49,12 +50,16 @@ def metadata_for(
     }
 
 
-def count_sources(notebook_metadata: Mapping[str, object]) -> int:
-    """How many inputs a notebook had on Kaggle. It lists their numbers, and a push needs names."""
-    match notebook_metadata:
-        case {"kaggle": {"dataSources": [*sources]}}:
-            return len(sources)
-    return 0
+def notes(source: Path, notebook: Path, metadata: dict[str, object]) -> list[str]:
+    """What is left for the reader to do. `metadata` is empty unless the export is to be pushed."""
+    push = shlex.join(["kaggle", "kernels", "push", "-p", str(notebook.parent)])
+    lines = [f"To run it: {push}"] if metadata else []
+    # A notebook lists the numbers of the inputs that it had on Kaggle, and a push needs names.
+    had = read_notebook(source).metadata.get("kaggle", {}).get("dataSources")
+    if had and not any(map(metadata.get, SOURCES)):
+        fix = f"List them in {METADATA}" if metadata else "Add them again"
+        lines.append(f"{source.name} had {len(had)} data source(s) on Kaggle. {fix}.")
+    return lines
 
 
 def _read(file: Path) -> dict[str, object]:

@@ -3,11 +3,13 @@
 import ast
 import base64
 import contextlib
+import logging
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import nbformat
+from nbformat import NotebookNode
 
 from nbhelpers._errors import ParameterError, suggestion
 
@@ -20,6 +22,7 @@ TITLE_OF_TAG = {"parameters": "Parameters", "setup": "Set-up", "bookkeeping": "R
 class Parameter(NamedTuple):
     default: object = None  # Also None if it is no literal.
     annotation: str = ""
+    code: str = ""  # Of the default.
 
     def takes(self, *types: type) -> bool:
         """Whether it is for one of these types, by its annotation or else by its default."""
@@ -48,22 +51,25 @@ def find_notebook(wanted: str) -> Path:
     )
 
 
-def read_notebook(path: Path) -> Any:
+def read_notebook(path: Path) -> NotebookNode:
+    logging.disable()  # nbformat logs whatever it finds invalid, with any secret in it.
     try:
         return nbformat.reads(path.read_text(encoding="utf-8-sig"), as_version=4)
     except (ValueError, AttributeError, nbformat.ValidationError) as error:
         raise ParameterError(f"{path} is not a Jupyter notebook. Pass an .ipynb file.") from error
+    finally:
+        logging.disable(logging.NOTSET)
 
 
-def cells_of(notebook: Any, kind: str) -> list[Any]:
+def cells_of(notebook: NotebookNode, kind: str) -> list[NotebookNode]:
     return [cell for cell in notebook.cells if cell.cell_type == kind]
 
 
-def tagged(notebook: Any, tag: str) -> list[Any]:
+def tagged(notebook: NotebookNode, tag: str) -> list[NotebookNode]:
     return [cell for cell in notebook.cells if tag in cell.metadata.get("tags", [])]
 
 
-def collapsed_title(cell: Any) -> str | None:
+def collapsed_title(cell: NotebookNode) -> str | None:
     """What stands for the source of a cell that Jupyter hides, or None if it is shown."""
     if not cell.metadata.get("jupyter", {}).get("source_hidden"):
         return None
@@ -71,7 +77,7 @@ def collapsed_title(cell: Any) -> str | None:
     return next(titles, "Details")
 
 
-def embed_diagrams(notebook: Any) -> None:
+def embed_diagrams(notebook: NotebookNode) -> None:
     """Put the course's diagrams inside the cells, for a notebook that leaves its folder."""
 
     def embedded(link: re.Match[str]) -> str:
@@ -88,7 +94,7 @@ def declared_parameters(path: Path) -> list[str]:
     return list(parameters_of(read_notebook(path), path.name))
 
 
-def parameters_of(notebook: Any, file_name: str) -> dict[str, Parameter]:
+def parameters_of(notebook: NotebookNode, file_name: str = "the notebook") -> dict[str, Parameter]:
     """Read with Python's own parser: papermill's skips any line that holds a second "=".
 
     Only the first tagged cell counts, since papermill sets the values after it.
@@ -98,14 +104,18 @@ def parameters_of(notebook: Any, file_name: str) -> dict[str, Parameter]:
         tree = ast.parse(source)
     except SyntaxError as error:
         raise ParameterError(f"Mend the parameters cell of {file_name}: {error}") from error
-    names = (node for node in ast.walk(tree) if isinstance(node, ast.Name))
-    found = {name.id: Parameter() for name in names if isinstance(name.ctx, ast.Store)}
-    for node in tree.body:
-        match node:
+    found: dict[str, Parameter] = {}
+    for statement in tree.body:
+        match statement:
+            case ast.AnnAssign(ast.Name(name), hint, ast.expr() as value):
+                found[name] = Parameter(_literal(value), ast.unparse(hint), ast.unparse(value))
             case ast.Assign([ast.Name(name)], value):
-                found[name] = Parameter(_literal(value))
-            case ast.AnnAssign(ast.Name(name), annotation, ast.expr() as value):
-                found[name] = Parameter(_literal(value), ast.unparse(annotation))
+                annotation = found.get(name, Parameter()).annotation
+                found[name] = Parameter(_literal(value), annotation, ast.unparse(value))
+            case _:
+                for node in ast.walk(statement):
+                    if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+                        found.setdefault(node.id, Parameter(code=ast.unparse(statement)))
     return found
 
 

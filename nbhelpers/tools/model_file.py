@@ -1,7 +1,6 @@
 """`nbhelpers preflight`: load a .keras file safely, and check it."""
 
 import contextlib
-import importlib
 import json
 import os
 import runpy
@@ -45,8 +44,8 @@ def _check(
         import keras
 
     from nbhelpers._preflight import preflight
+    from nbhelpers.training.optimizer import FusedAdam  # noqa: F401  Stored models may name it.
 
-    importlib.import_module("nbhelpers.training.optimizer")  # Registers FusedAdam with Keras.
     defined = {name: value for file in imports for name, value in _run(file).items()}
     custom = {name: value for name, value in defined.items() if callable(value) and name[0] != "_"}
     try:

@@ -10,15 +10,15 @@ from nbhelpers.lesson.comparison import read_results
 from nbhelpers.runtime.outputs import PREVIOUS_RESULTS, RESULTS, file_digest, write_whole
 
 RECORD, UNFINISHED = "run.json", "It has not finished."
-FIGURES = {
-    "validation_accuracy": "{:.4f}",
-    "validation_loss": "{:.4f}",
-    "out_of_fold_score": "{:.4f}",
-    "test_accuracy": "{:.4f}",
-    "test_loss": "{:.4f}",
-    "examples_per_second": "{:,.0f}",
-    "step_seconds": "{:.3g}",
-    "estimated_step_seconds": "{:.3g}",
+FIGURES = {  # Each one's label and format.
+    "validation_accuracy": ("validation accuracy", ".4f"),
+    "validation_loss": ("validation loss", ".4f"),
+    "out_of_fold_score": ("out-of-fold score", ".4f"),
+    "test_accuracy": ("test accuracy", ".4f"),
+    "test_loss": ("test loss", ".4f"),
+    "examples_per_second": ("examples/s", ",.0f"),
+    "step_seconds": ("step seconds", ".3g"),
+    "estimated_step_seconds": ("estimated step seconds", ".3g"),
 }
 
 
@@ -31,6 +31,7 @@ class Outcome:
     skipped: bool = False
     interrupted: bool = False
     parameters: dict[str, Any] = field(default_factory=dict)  # Those that were set.
+    title: str = ""  # The notebook's.
     code: str = ""  # A digest of the notebook's code.
     inputs: dict[str, str] | None = None  # In a sweep, a digest of each path that it read.
     jobs: int = 1  # How many ran at once.
@@ -54,23 +55,20 @@ class Outcome:
         return f"{ran} (asked {asked})" if is_other else str(asked)
 
     def figures(self) -> dict[str, str]:
-        found = {key: self.results[key] for key in FIGURES if self.results.get(key) is not None}
-        has_validation = any(key.startswith("validation") for key in found)
-        if has_validation and self.results.get("scored_split") == "validation":
+        """By their labels. One that the run lacks is empty."""
+        found = {key: value for key, value in self.results.items() if value is not None}
+        has_validation = found.keys() & {"validation_accuracy", "validation_loss"}
+        if has_validation and found.get("scored_split") == "validation":
             # With no labelled test data, a lesson repeats its validation score there.
             found = {key: value for key, value in found.items() if not key.startswith("test")}
-        return {key: FIGURES[key].format(value) for key, value in found.items()}
+        return {
+            label: format(found[key], style) if key in found else ""
+            for key, (label, style) in FIGURES.items()
+        }
 
     def facts(self) -> dict[str, str]:
-        """What to show of a run, by its label. Any may be empty."""
-        found, figures = self.results, self.figures()
-        marks = found.get("exercises") or {}
-        return {
-            "validation accuracy": figures.get("validation_accuracy", ""),
-            "validation loss": figures.get("validation_loss", ""),
-            "out-of-fold score": figures.get("out_of_fold_score", ""),
-            "test accuracy": figures.get("test_accuracy", ""),
-            "examples/s": figures.get("examples_per_second", ""),
+        found, marks = self.results, self.results.get("exercises") or {}
+        return self.figures() | {
             "model": str(found.get("model", "")),
             "backend": found.get("backend", ""),
             "device": f"{found['device']} x{found['replicas']}" if "replicas" in found else "",
@@ -81,6 +79,14 @@ class Outcome:
     def record(self, folder: Path) -> None:
         record = {k: v for k, v in asdict(self).items() if k not in ("results", "outdated")}
         write_whole(folder / RECORD, json.dumps(record, indent=2) + "\n")
+
+
+def table(rows: list[dict[str, str]]) -> str:
+    """Rows under their keys, without the columns that are empty."""
+    shown = [key for key in rows[0] if any(row[key] for row in rows)]
+    lines = [shown, *([row[key] for key in shown] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
 def read_json(path: Path, key: str) -> dict[str, Any] | None:

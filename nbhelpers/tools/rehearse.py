@@ -64,16 +64,14 @@ def _interrupted_by_signals() -> Iterator[list[int]]:
 
 
 def _parameters(file: Path, words: list[str], replicas: int) -> dict[str, Any]:
-    from nbhelpers.lesson.notebook import check_names
     from nbhelpers.tools.lessons import parameters_of, read_notebook, tagged
-    from nbhelpers.tools.values import Word, typed
+    from nbhelpers.tools.values import Word, check_declared, values_for
 
     if len(words) % 3 or set(words[::3]) - {"-p"}:
         raise ParameterError("A notebook's arguments are its parameters, as in: -- -p epochs 3")
-    notebook, given = read_notebook(file), dict(zip(words[1::3], words[2::3], strict=True))
-    defaults = parameters_of(notebook, file.name)
-    check_names(given, list(defaults))
+    given = dict(zip(words[1::3], map(Word, words[2::3]), strict=True))
+    declared = parameters_of(notebook := read_notebook(file), file.name)
+    check_declared(given, declared)
     # A lesson that finds no chip makes as many logical devices as this parameter says.
-    is_lesson = "replicas" in defaults and tagged(notebook, "setup")
-    values = {name: typed(name, Word(text), defaults[name]) for name, text in given.items()}
-    return {"replicas": replicas} | values if is_lesson else values
+    is_lesson = "replicas" in declared and tagged(notebook, "setup")
+    return ({"replicas": replicas} if is_lesson else {}) | values_for(given, declared)

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import json
+import math
 import re
 from collections import Counter
 from pathlib import Path
@@ -10,58 +11,59 @@ from typing import Any
 
 from nbhelpers._checks import check_batch_divides
 from nbhelpers._errors import DataError, ParameterError
-from nbhelpers.lesson.notebook import check_names
 from nbhelpers.runtime.machine import find_chip
 from nbhelpers.tools import compare, pages
-from nbhelpers.tools.jobs import Job, check_jobs, code_digest, run_jobs
+from nbhelpers.tools.jobs import Job, code_digest, run_jobs
 from nbhelpers.tools.lessons import find_notebook, parameters_of, read_notebook
-from nbhelpers.tools.runner import checked, output_folder
-from nbhelpers.tools.values import Word, read_files, typed
+from nbhelpers.tools.runner import output_folder
+from nbhelpers.tools.values import Word, check_declared, read_given, values_for
+
+MOST_COMBINATIONS = 1000
 
 
-def main(wanted: str, tried: dict[str, list[str]], files: list[str], out: str, at_once: int) -> int:
+def main(wanted: str, settings: list[list[str]], files: list[str], out: str, at_once: int) -> int:
     """Run the combinations that `out` does not hold yet, and return the exit status."""
-    axes = {name: [value] for name, value in read_files(files).items()}
-    axes |= {name: list(map(Word, texts)) for name, texts in tried.items()}
-    notebook = find_notebook(wanted)
-    content = read_notebook(notebook)
-    declared, top = parameters_of(content, notebook.name), output_folder(out, None)
-    defaults = {name: each.default for name, each in declared.items()}
-    check_names(axes, list(defaults))
+    axes = {name: [value] for name, value in read_given(files, []).items()} | _axes(settings)
+    content = read_notebook(notebook := find_notebook(wanted))
+    declared, top = parameters_of(content, notebook.name), output_folder(out)
+    check_declared(axes, declared)
     if "output_dir" in axes:
         raise ParameterError("A sweep gives each run its own output_dir, under --out. Drop it.")
-    by_folder: dict[Path, Job] = {}
+    defaults = {name: each.default for name, each in declared.items()}
+    jobs: dict[Path, Job] = {}  # 0.01 and 1e-2 share a folder, and so are one run.
     for combination in itertools.product(*axes.values()):
-        given = zip(axes, combination, strict=True)
-        values = {key: typed(key, value, declared[key]) for key, value in given}
-        varied = [f"{key}={values[key]}" for key in axes if len(axes[key]) > 1]
-        name = " ".join(varied) or notebook.stem
-        output_dir = top / _folder_name(values, notebook.stem, code_digest(content))
-        try:
-            values = checked(values, defaults, output_dir)
-            _check_together(defaults | values)
-        except ParameterError as error:
-            raise ParameterError(f"Nothing was run, because {name} cannot work. {error}") from error
-        folder = output_dir / notebook.stem  # 0.01 and 1e-2 share it, and so are one run.
-        by_folder[folder] = Job(
-            name, notebook, content, values, folder, top / pages.INDEX, only_once=True
-        )
-    jobs = list(by_folder.values())
-    checkpoint_dirs = Counter((defaults | job.parameters).get("checkpoint_dir") for job in jobs)
-    if any(folder and count > 1 for folder, count in checkpoint_dirs.items()):
+        values = values_for(dict(zip(axes, combination, strict=True)), declared)
+        _check_together(defaults | values)
+        name = " ".join(f"{key}={values[key]}" for key in axes if len(axes[key]) > 1)
+        folder = top / _folder_name(values, notebook.stem, code_digest(content)) / notebook.stem
+        jobs[folder] = Job(name or notebook.stem, notebook, content, values, folder, only_once=True)
+    shared = Counter((defaults | job.parameters).get("checkpoint_dir") for job in jobs.values())
+    if any(folder and count > 1 for folder, count in shared.items()):
         raise ParameterError("The runs of a sweep cannot share a checkpoint_dir. Leave it unset.")
-    check_jobs(jobs, at_once)
-    pages.check_index(top)
 
-    missing = [job for job in jobs if not job.is_done()]
+    missing = [job for job in jobs.values() if not job.is_done()]
     print(f"{len(jobs)} combinations, of which {len(jobs) - len(missing)} are already done.")
-    outcomes = run_jobs(missing, at_once, lambda: compare.Comparison(top).write_index())
+    outcomes = run_jobs(missing, at_once, top, lambda: compare.Comparison(top).write_index())
     print()
     try:
         compare.main(top)
     except DataError as error:  # A notebook need not write results.
         print(f"{error}\nRead them: {top / pages.INDEX}")
     return int(any(outcome.status for outcome in outcomes))
+
+
+def _axes(settings: list[list[str]]) -> dict[str, list[Word]]:
+    axes: dict[str, list[Word]] = {}
+    for name, *texts in settings:
+        axes.setdefault(name, []).extend(map(Word, texts))
+    if not axes or not all(axes.values()):
+        raise ParameterError("Give -p a name and one or more values: -p learning_rate 0.001 0.01")
+    if (count := math.prod(map(len, axes.values()))) > MOST_COMBINATIONS:
+        raise ParameterError(
+            f"That is {count:,} combinations, and a sweep takes at most {MOST_COMBINATIONS:,}. "
+            "Try fewer values, or run several sweeps with the same --out."
+        )
+    return axes
 
 
 def _folder_name(values: dict[str, Any], notebook: str, code: str) -> str:
@@ -74,14 +76,11 @@ def _folder_name(values: dict[str, Any], notebook: str, code: str) -> str:
 
 def _check_together(values: dict[str, Any]) -> None:
     """What a kernel would refuse, as far as that is known without starting one."""
-    device, local = values.get("device"), values.get("tpu_name", "local") == "local"
-    if device == "tpu" and local and not find_chip():
+    device = values.get("device")
+    has_tpu = values.get("tpu_name", "local") != "local" or find_chip()
+    if device == "tpu" and not has_tpu:
         raise ParameterError("device='tpu', but no TPU was found.")
-    accelerated = find_chip() or Path("/dev/nvidiactl").exists() or not local
+    accelerated = has_tpu or Path("/dev/nvidiactl").exists()
     on_cpus = device == "cpu" or (device == "auto" and not accelerated)
     if on_cpus and values.get("replicas") and values.get("batch_size"):
         check_batch_divides(values["batch_size"], values["replicas"])
-    data = values.get("data")
-    is_path = isinstance(data, str) and re.fullmatch(r"[/.~][^*?\[]*", data)
-    if is_path and not Path(str(data)).expanduser().exists():
-        raise ParameterError(f"data names {data}, which does not exist.")

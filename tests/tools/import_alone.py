@@ -5,7 +5,6 @@ One process serves them all, because TensorFlow, JAX and Keras take seconds to i
 
 import ast
 import functools
-import importlib
 import pkgutil
 import re
 import sys
@@ -31,8 +30,6 @@ def import_everything_used(folder):
     for exercise in re.findall(r"exercises\.check\((\w+)", lesson):
         module = sys.modules["nbhelpers.exercises"]._MODULE_OF[exercise]
         pkgutil.resolve_name(f"nbhelpers.exercises.{module}:{exercise}")
-    for backend in ("tensorflow", "jax"):
-        importlib.import_module(f"nbhelpers.backends.{backend}")
     for file in [folder / "lesson.txt", *folder.rglob("*.py")]:
         for statement in our_imports(file.read_text()):
             exec(statement, {})

@@ -1,22 +1,22 @@
 """How runs are ranked, the page that lists them, and when a sweep's results are out of date."""
 
 import json
+import re
 import shutil
 
-import nbformat
 import pytest
-from nbformat.v4 import new_code_cell, new_notebook
-from test_pages import HOSTILE, parsed
+from tiny_notebooks import HOSTILE, parsed, save, without_kernels
 
-from nbhelpers.tools import jobs
+import nbhelpers
+from nbhelpers.tools import pages
 from nbhelpers.tools.cli import main
 
 
-def write_runs(top, *runs):
+def write_runs(top, *runs, **shared):
     """As plain papermill leaves them."""
     for number, figures in enumerate(runs):
         (top / str(number)).mkdir(parents=True)
-        results = {"format_version": 1, "lesson": "mine", "history": {"loss": [2, 1]}}
+        results = {"format_version": 1, "lesson": "mine", **shared}
         (top / str(number) / "results.json").write_text(json.dumps(results | figures))
 
 
@@ -52,6 +52,7 @@ def test_the_page_shows_what_ran_as_text_and_failures_first(tmp_path):
         {"parameters": asked[0], "steps_per_execution": 1, "validation_accuracy": 0.5},
         {"parameters": asked[1], "steps_per_execution": 93, "validation_accuracy": 0.75},
         {"validation_accuracy": 0.99},
+        history={"loss": [2, 1]},
     )
     (tmp_path / "2" / "results.json").rename(tmp_path / "2" / "results.previous.json")
     (tmp_path / "3").mkdir()
@@ -68,6 +69,30 @@ def test_the_page_shows_what_ran_as_text_and_failures_first(tmp_path):
     assert (tmp_path / page.img["src"]).is_file() and not page.select("script, i")
 
 
+def test_compare_takes_released_results_and_spares_a_readers_chart(tmp_path, capsys):
+    shared = {"format_version": 1, "lesson": "03", "history": {"loss": [1]}}
+    runs = [{"test_accuracy": 0.5}, {"test_accuracy": 0.9, "backend": "jax"}, {"format_version": 2}]
+    for number, figures in enumerate(runs):
+        (tmp_path / str(number)).mkdir()
+        (tmp_path / str(number) / "results.json").write_text(json.dumps(shared | figures))
+    (tmp_path / "compare.png").write_text("mine")
+    assert main(["compare", str(tmp_path)]) == 0
+    said = capsys.readouterr().out
+    assert re.findall(r"(?m)^backend=(\w+)", said) == ["tensorflow", "jax"]
+    assert "The runs are not ranked" in said and "newer nbhelpers" in said
+    assert (tmp_path / "compare.png").read_text() == "mine"
+
+
+def test_runs_that_were_trained_differently_are_flagged(tmp_path):
+    ours = {"format_version": 1, "device": "cpu", "replicas": 1, "backend": "tensorflow"}
+    ours |= {"examples_per_second": 10, "test_accuracy": 0.9}
+    changes = {"backend": "jax", "learning_rate": 1, "epochs": 2, "steps_per_execution": 3}
+    (tmp_path / "a.json").write_text(json.dumps(ours | changes))
+    (tmp_path / "b.json").write_text(json.dumps({k: ours[k] for k in ours if k != "backend"}))
+    flagged = [run["differs_in"] for run in nbhelpers.compare_results(ours, [tmp_path])]
+    assert flagged == [list(changes), []]
+
+
 def test_compare_spares_a_readers_page(tmp_path, capsys):
     write_runs(tmp_path, {})
     (tmp_path / "index.html").write_text("mine")
@@ -80,13 +105,11 @@ def test_compare_spares_a_readers_page(tmp_path, capsys):
 def sweep(tmp_path, monkeypatch):
     """Returns the widths that were run. Each run adds to a log that its code names."""
 
-    def execute(content, executed, values, *_):
-        nbformat.write(new_notebook(metadata={"papermill": {}}), executed)
+    def figures(_, values):
         ran.append(values["width"])
         with open("log.txt", "a") as log:
             log.write("ran")
-        results = {"format_version": 1, "validation_accuracy": values["width"] / 10}
-        executed.with_name("results.json").write_text(json.dumps(results))
+        return {"validation_accuracy": values["width"] / 10}
 
     def sweep(*words):
         ran.clear()
@@ -95,11 +118,11 @@ def sweep(tmp_path, monkeypatch):
 
     ran = []
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(jobs, "execute", execute)
+    without_kernels(monkeypatch, figures)
+    monkeypatch.setattr(pages, "write_page", lambda *_: None)  # The slowest part of such a run.
     parameters = "width = 0\ndata = 'photos'\nlabels = None\ntable = 'own.csv'\nseparator = '/'"
     code = "import helper\nread('named.csv'), open('log.txt', 'a')"
-    cells = [new_code_cell(parameters, metadata={"tags": ["parameters"]}), new_code_cell(code)]
-    nbformat.write(new_notebook(cells=cells), "mine.ipynb")
+    save("mine.ipynb", code, parameters=parameters)
     (tmp_path / "photos" / "cats").mkdir(parents=True)
     for name in ("photos/cats/1.png", "own.csv", "named.csv", "helper.py", "a.rec", "log.txt"):
         (tmp_path / name).write_text("1")

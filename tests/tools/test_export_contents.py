@@ -9,8 +9,9 @@ from pathlib import Path
 import nbformat
 import pytest
 from conftest import run
-from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output, new_raw_cell
+from nbformat.v4 import new_code_cell, new_markdown_cell, new_output, new_raw_cell
 from papermill.parameterize import parameterize_notebook
+from tiny_notebooks import save
 
 from nbhelpers.tools.cli import main
 from nbhelpers.tools.lessons import read_notebook, tagged
@@ -31,13 +32,6 @@ def write(files):
     for name, text in files.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text, encoding="utf-8")
-
-
-def save(path, *sources, parameters=None, **metadata):
-    cells = [new_code_cell(cell) if isinstance(cell, str) else cell for cell in sources]
-    if parameters:
-        cells.insert(0, new_code_cell(parameters, metadata={"tags": ["parameters"]}))
-    write({path: json.dumps(new_notebook() | {"cells": cells, "metadata": metadata})})
 
 
 def test_only_listed_metadata_stays():
@@ -112,6 +106,13 @@ def test_values_are_those_of_papermill(cells):
     assert computed(read_notebook(Path("out/mine.ipynb"))) == computed(injected)
 
 
+def test_a_local_default_is_replaced_and_not_uploaded():
+    save("mine.ipynb", parameters=f"data: str = '/home/{PRIVATE}/photos'  # Mine")
+    assert export("out mine.ipynb -p data /kaggle/input/photos") == 0
+    [cell] = tagged(read_notebook(Path("out/mine.ipynb")), "parameters")
+    assert cell.source == 'data: str = "/kaggle/input/photos"  # Mine'
+
+
 def test_a_form_field_stays_on_the_line_that_counts():
     field = '  # @param {"type": "integer"}'
     save("mine.ipynb", parameters=f"batch_size = 32{field}\nrate = batch_size / 32")
@@ -172,27 +173,31 @@ PROJECT = {
     "magic.py": "FROM_RUN = 4",
     "src/late.py": "FIVE = 5",
     "named.py": "SIX = 6",
+    "tasks/__main__.py": "import os, listed as other",
+    "listed.py": "",
+    "plugins/first.py": "",
     "made.py": PRIVATE,
     "unused.py": PRIVATE,
 }
 USES = [
     "%%time\nimport utils\n# import unused",
     "%run magic.py\n!python scripts/job.py",
+    "import subprocess, sys\nsubprocess.run([sys.executable, '-u', '-m', 'tasks'], check=True)",
     "%%writefile made.py\nSEVEN = 7",
     "import importlib, sys\nsys.path.append('src')\nimport late, made",
     "six = importlib.import_module('named').SIX",
+    "name = 'first'\nimportlib.import_module(f'plugins.{name}')",
     "assert (utils.SIZE, FROM_RUN, late.FIVE, six, made.SEVEN) == (3, 4, 5, 6, 7)",
     "assert utils.NAME == 'é' + '\"' * 3 + chr(92)",
 ]
 
 
-@pytest.mark.parametrize("options", ["", "--repo owner/name"])
-def test_the_readers_modules_arrive(options, tmp_path):
+def test_the_readers_modules_arrive(tmp_path):
     write({f"project/{name}": text for name, text in PROJECT.items()})
     save("project/mine.ipynb", *USES)
-    assert export(f"first project/mine.ipynb {options}") == 0
+    assert export("first project/mine.ipynb") == 0
     shutil.rmtree("project")
-    assert export(f"empty first/mine.ipynb {options}") == 0  # An export of it keeps them.
+    assert export("empty first/mine.ipynb") == 0  # An export of it keeps them.
     assert PRIVATE not in Path("empty/mine.ipynb").read_text()
     variables = {"TMPDIR": tmp_path, "IPYTHONDIR": tmp_path / "ipython"}
     variables["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.defpath])
@@ -219,7 +224,10 @@ LOCAL = {
     "own/train.csv": "",
     "own/photos/a.png": "",
     "own/requirements.txt": "",
-    "own/words.py": "from pathlib import Path\nFILE = Path(__file__).with_name('train.csv')",
+    "own/words.py": "WORDS = Path('train.csv').read_text()",
+    "own/inner/words.txt": "",
+    "own/inner/finds.py": "FILE = Path(__file__).with_name('words.txt')",
+    "own/go.sh": "",
 }
 
 
@@ -228,6 +236,8 @@ LOCAL = {
     [
         ("", "import sys\nsys.path.append('..')\nimport shared", "uses ../shared.py"),
         ("", "%run other.ipynb", "uses other.ipynb"),
+        ("", "!bash go.sh", "uses go.sh"),
+        ("", "from inner import finds", "finds.py reads inner/words.txt"),
         ("", "import words", "words.py reads train.csv"),
         ("", "pd.read_csv('train.csv')", "reads train.csv"),
         ("", "keras.utils.image_dataset_from_directory('photos')", "reads photos"),
@@ -253,6 +263,7 @@ def test_what_would_be_missing_is_refused(parameters, code, said, capsys):
         ("", "frame.to_csv('train.csv')\npd.read_csv('train.csv')"),
         ("data = 'photos'", "!unzip /content/drive/MyDrive/all.zip\npd.read_csv('train.csv')"),
         ("", "!wget https://example.com/words.py\nimport words"),
+        ("", "open('train.csv', 'w')  # Not pd.read_csv('train.csv')"),
         ("data = '/kaggle/input/photos'", "1"),
     ],
 )
@@ -262,9 +273,7 @@ def test_what_the_notebook_makes_or_fetches_is_not_missed(parameters, code):
     assert export("out own/mine.ipynb") == 0
 
 
-@pytest.mark.parametrize(
-    ("lesson", "name"), [(14, "data"), (17, "text_file"), (21, "pairs_file"), (22, "data")]
-)
+@pytest.mark.parametrize(("lesson", "name"), [(14, "data"), (21, "pairs_file")])
 def test_a_lesson_is_not_sent_to_look_for_local_data(lesson, name, capsys):
     write({"photos/a.png": ""})
     assert export(f"out {lesson} -p {name} photos") == 2

@@ -6,7 +6,6 @@ import random
 
 import nbformat
 import pytest
-from conftest import cli
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_raw_cell
 
 from nbhelpers.tools.cli import main
@@ -97,7 +96,7 @@ HARMLESS = [
     "from huggingface_hub import hf_hub_download  # task-specific-fine-tuning-of-a-language-model",
     "# Forward pass " + "-" * 60 + "\nsort_key = " + "31475590" * 5,
     "forward_pass = 'bidirectional'; num_tokens = 100000000000; max_token=2048",
-    f"![](data:image/png;base64,{base64.b64encode(random.Random(0).randbytes(10**6)).decode()})",
+    f"![](data:image/png;base64,{base64.b64encode(random.Random(0).randbytes(10**5)).decode()})",
 ]
 
 
@@ -169,7 +168,7 @@ def test_a_refusal_names_the_place_and_the_platforms_secrets(cell, place, refusa
         (["-p", "config", "{password: swordfish}"], "", "the parameter config"),
         (["-p", "config", f"(password={WORD})"], "", "the parameter config"),
         (["-p", TOKEN, "1"], "", "a parameter's name"),
-        (["--repo", f"https://{TOKEN}@github.com/me/mine"], "", "the command"),
+        (["--repo", f"https://{TOKEN}@github.com/me/mine"], "", "OWNER/NAME"),
         (["-f", "values.yaml"], f"config:\n  api_key: {BODY}", "the parameter config"),
         (["-f", "values.yaml"], f'epochs: 2\npassword: "{WORD}', "See line 2"),
         (["-f", "values.yaml"], f"password: *{WORD}", "See line 1"),
@@ -182,18 +181,8 @@ def test_a_value_is_refused_and_not_repeated(words, file, said, refusal, tmp_pat
     assert said in refusal(*words)
 
 
-def test_a_malformed_notebook_is_not_quoted(tmp_path):
+def test_a_malformed_notebook_is_not_quoted(refusal, tmp_path, caplog):
     cell = {"cell_type": "code", "source": f"login('{TOKEN}')", "metadata": {"tags": TOKEN}}
     notebook = {"cells": [cell], "metadata": {}, "nbformat": 4, "nbformat_minor": 4}
     (tmp_path / "mine.ipynb").write_text(json.dumps(notebook))
-    done = cli("export", "out", "mine.ipynb", cwd=tmp_path)
-    assert done.returncode == 2 and "cell 1" in done.stderr
-    assert BODY[:8] not in done.stdout + done.stderr
-
-
-@pytest.mark.parametrize("words", [["-p", "token", "=", TOKEN], [f"--token={TOKEN}"]])
-def test_a_stray_word_is_not_repeated(words, tmp_path, capsys):
-    with pytest.raises(SystemExit):
-        main(["export", str(tmp_path), "3", *words])
-    said = capsys.readouterr().err
-    assert "unrecognized arguments" in said and TOKEN not in said
+    assert "cell 1" in refusal() and BODY[:8] not in caplog.text

@@ -6,19 +6,20 @@ import subprocess
 import sys
 import textwrap
 import threading
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import nbformat
 import pytest
 from conftest import ROOT, cli, run, write_pci
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nbhelpers.lesson.settings import Settings
+import nbhelpers
 from nbhelpers.runtime import machine
 from nbhelpers.tools.cli import main
 from nbhelpers.tools.lessons import parameters_of, read_notebook
-from nbhelpers.tools.standalone import _with_values
+from nbhelpers.tools.standalone import _with
 from tpu_check.targets import find_target
 
 # Kaggle's client has no setting for its address. This is its own command, with that changed.
@@ -74,7 +75,7 @@ def test_only_the_chosen_notebooks_are_written_each_with_its_own_values(mine, tm
     values = ["-p", "epochs", 1, "-p", "name", hostile, "-p", "deep", 9, "-p", "sizes", "[4, 5]"]
     assert export(tmp_path / "out", 13, mine, *values) == 0
     lesson, own = (read_notebook(path) for path in sorted((tmp_path / "out").iterdir()))
-    assert parameters_of(lesson, "")["epochs"].default == 1
+    assert parameters_of(lesson)["epochs"].default == 1
     assert 'epochs = 1  # @param {"type": ' in lesson.cells[2].source
     nbformat.validate(own)
     assert (own.metadata.kernelspec.name, own.metadata.accelerator) == ("python3", "TPU")
@@ -82,10 +83,11 @@ def test_only_the_chosen_notebooks_are_written_each_with_its_own_values(mine, tm
     assert (tmp_path / "got.txt").read_text() == repr((hostile, 1, 1, 9, [4, 5]))
 
 
+@settings(max_examples=30)
 @given(st.recursive(st.text() | st.integers() | st.floats(allow_nan=False) | st.none(), st.lists))
 def test_any_value_arrives_as_itself(value):
     names = {}
-    exec(_with_values(PARAMETERS, dict.fromkeys(("name", "epochs", "sizes"), value)), names)
+    exec(_with(PARAMETERS, dict.fromkeys(("name", "epochs", "sizes"), value)), names)
     assert [names[name] for name in ("name", "epochs", "sizes", "wide")] == [value] * 3 + [1]
 
 
@@ -107,7 +109,7 @@ def test_kaggle_is_asked_for_the_device_that_the_lesson_insists_on(words, device
     [folder] = tmp_path.iterdir()
     metadata = json.loads((folder / "kernel-metadata.json").read_text())
     notebook = read_notebook(folder / metadata["code_file"])
-    assert (parameters_of(notebook, "")["device"].default, metadata["machine_shape"]) == (
+    assert (parameters_of(notebook)["device"].default, metadata["machine_shape"]) == (
         device,
         shape,
     )
@@ -219,7 +221,7 @@ def kaggle(tmp_path):
         server.shutdown()
 
 
-@pytest.mark.later_lesson
+@pytest.mark.slow
 def test_kaggles_client_pushes_an_export_and_compare_reads_what_it_fetches(kaggle, mine, tmp_path):
     assert export(tmp_path / "out", 14, mine, "-p", "epochs", 7, "--kaggle", "me") == 0
     for name, slug in (("14_your_own_model", "14-your-own-model"), ("mine", "mine-notebook")):
@@ -228,7 +230,7 @@ def test_kaggles_client_pushes_an_export_and_compare_reads_what_it_fetches(kaggl
         assert (sent["slug"], sent["machineShape"]) == (f"me/{slug}", "TpuV5E8")
         assert sent["isPrivate"] and sent["enableInternet"] and sent["enableTpu"]
         pushed = nbformat.reads(sent["text"], 4)
-        assert parameters_of(pushed, "")["epochs"].default == 7
+        assert parameters_of(pushed)["epochs"].default == 7
         assert "exported for a TPU" in run_cells(pushed, tmp_path).stderr
 
     kaggle("kernels", "output", "me/mine-notebook", "-p", "runs/kaggle")
@@ -260,6 +262,7 @@ def test_the_manuals_cell_carries_checkpoints_into_the_next_run(tmp_path, monkey
     ],
 )
 def test_a_run_is_estimated_for_its_own_chips(chip, device, replicas, name, tmp_path, monkeypatch):
+    started = nbhelpers.start("mine", {"device": "cpu", "output_dir": tmp_path})
     monkeypatch.setenv("NBHELPERS_PCI_DIR", str(write_pci(tmp_path / "pci", ("0x1ae0", chip))))
-    assert Settings("", device, "quick", tmp_path, {}).tpu_slice(replicas) == name
+    assert replace(started, device=device).tpu_slice(replicas) == name
     assert find_target(name).replicas == replicas

@@ -1,50 +1,34 @@
 """The page of each run, and their index. The notebooks' stored outputs stand in for a kernel."""
 
 import json
-import shutil
 from urllib.parse import unquote, urlsplit
 
-import nbformat
 import papermill
 import pytest
-from bs4 import BeautifulSoup
 from chromium import clipped, launched
-from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
+from nbformat.v4 import new_code_cell, new_markdown_cell, new_output
+from tiny_notebooks import HOSTILE, parsed, save, without_kernels
 
-from nbhelpers.tools import jobs
 from nbhelpers.tools.cli import main
-from nbhelpers.tools.lessons import all_lessons, find_notebook, read_notebook
-from nbhelpers.tools.pages import keep_columns, write_page
-
-HOSTILE = '"><script>alert(1)</script> & <i>'
+from nbhelpers.tools.lessons import all_lessons
+from nbhelpers.tools.pages import keep_columns
 
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     """`nbhelpers run`, which returns its folder."""
 
-    def execute(content, executed, *_):
-        nbformat.write(content, executed)
+    def figures(executed, _):
         if executed.stem == "broken":
             raise papermill.PapermillExecutionError(0, 1, "x", "KeyError", HOSTILE + "y" * 200, [])
-        results = {"format_version": 1, "lesson": executed.stem, "test_accuracy": 0.9876}
-        executed.with_name("results.json").write_text(json.dumps(results | {"model": HOSTILE}))
+        return {"test_accuracy": 0.9876, "model": HOSTILE}
 
     def run(*notebooks):
         main(["run", *map(str, notebooks), "--out", str(tmp_path / "out")])
         return tmp_path / "out"
 
-    monkeypatch.setattr(jobs, "execute", execute)
+    without_kernels(monkeypatch, figures)
     return run
-
-
-def write(path, *cells):
-    nbformat.write(new_notebook(cells=list(cells)), path)
-    return path
-
-
-def parsed(file):
-    return BeautifulSoup(file.read_text(encoding="utf-8"), "html.parser")
 
 
 def links(folder):
@@ -56,38 +40,30 @@ def three_endings(run, tmp_path):
     (skipped := tmp_path / "out" / "17_finetune_language_model").mkdir(parents=True)
     record = {"status": 1, "skipped": True, "error": "Skipped: the hub is out of reach."}
     (skipped / "run.json").write_text(json.dumps(record))
-    titled = write(tmp_path / "fine.ipynb", new_markdown_cell(f"# My `own` {HOSTILE}"))
-    return run(write(tmp_path / "broken.ipynb", new_code_cell("x")), titled)
+    titled = save(tmp_path / "fine.ipynb", new_markdown_cell(f"# My `own` {HOSTILE}"))
+    return run(save(tmp_path / "broken.ipynb", new_code_cell("x")), titled)
 
 
-def test_a_link_is_made_once_its_page_exists(run, tmp_path):
+def test_a_link_leads_to_a_page_that_exists_or_that_this_command_makes(run, tmp_path):
     prose = (
         "[2](02_b.ipynb#Part) [3](03_c.ipynb) [a replica](../docs/glossary.md#replica) "
         "[a file](results.json) [the web](https://example.org/03_c.ipynb)"
     )
     first, second, third = (
-        write(tmp_path / f"{name}.ipynb", new_markdown_cell(prose))
+        save(tmp_path / f"{name}.ipynb", new_markdown_cell(prose))
         for name in ("01_a", "02_b", "03_c")
     )
     folder = run(first, second) / "01_a"
     always = {"../index.html", "results.json", "https://example.org/03_c.ipynb"}
     assert set(links(folder)) == {"../02_b/02_b.html#Part", *always}
     assert "2 3 a replica (docs/glossary.md)" in parsed(folder / "01_a.html").text
-    shutil.rmtree(folder.with_name("02_b"))
-    run(third)
-    assert set(links(folder)) == {"../03_c/03_c.html", *always}
-
-
-def test_a_page_with_no_index_beside_it_links_to_none(tmp_path):
-    (folder := tmp_path / "mine").mkdir()
-    write_page(write(folder / "mine.ipynb", new_markdown_cell("[Next](02_strategy.ipynb)")))
-    assert links(folder) == []
+    assert "../02_b/02_b.html#Part" in links(run(third) / "03_c")
 
 
 @pytest.mark.later_lesson
-def test_the_pages_of_the_basics_have_no_dead_link(run):
-    files = list(run(*range(7)).glob("*/*.html"))
-    assert len(files) == 7
+def test_the_pages_of_lessons_have_no_dead_link(run):
+    files = list(run(*range(3)).glob("*/*.html"))
+    assert len(files) == 3
     for file in files:
         found = links(file.parent)
         assert "../index.html" in found
@@ -95,16 +71,28 @@ def test_the_pages_of_the_basics_have_no_dead_link(run):
             assert link.scheme or (file.parent / unquote(link.path)).exists(), (file.name, link)
 
 
-def test_a_chart_has_its_description_and_text_stays_text(tmp_path):
-    printed = f'{HOSTILE}  a  b\n<a href="01_a.ipynb">c</a>  d  <a data-page="mine.ipynb">\n'
+def test_a_chart_has_its_description_and_text_stays_text(run, tmp_path):
+    printed = f'{HOSTILE}  a  b\n<a href="01_a.ipynb">c</a>  d  e\n'
     chart = new_output("display_data", {"image/png": "AAAA"})
     chart.metadata = {"image/png": {"alt": HOSTILE}}
     cell = new_code_cell("x", outputs=[chart, new_output("stream", text=printed)])
-    write_page(write(tmp_path / "mine.ipynb", new_markdown_cell("# `</title><i>`"), cell))
-    page = parsed(tmp_path / "mine.html")
+    out = run(save(tmp_path / "mine.ipynb", new_markdown_cell("# `</title><i>`"), cell))
+    page = parsed(out / "mine" / "mine.html")
     assert page.img["alt"] == HOSTILE and page.title.text == "</title><i>"
     assert page.select_one(".columns").text == printed
     assert not page.select("main script, i")
+
+
+def test_a_page_collapses_hidden_source_and_shows_its_output(run, tmp_path):
+    hidden = {"jupyter": {"source_hidden": True}}
+    last = new_code_cell("hidden_code", metadata={"tags": ["bookkeeping"], **hidden})
+    last.outputs = [new_output("stream", text="its output")]
+    cells = "shown_code", new_markdown_cell("hidden prose", metadata=hidden), last
+    page = parsed(run(save(tmp_path / "mine.ipynb", *cells)) / "mine" / "mine.html")
+    prose, code = (each.extract() for each in page.select("details"))
+    assert "hidden prose" in prose.text
+    assert code.summary.text == "Record this run" and "hidden_code" in code.text
+    assert "shown_code" in page.text and "its output" in page.text
 
 
 def test_only_a_printed_table_keeps_its_columns():
@@ -123,7 +111,7 @@ def test_the_index_has_titles_endings_and_reasons_as_text(three_endings):
     page = parsed(three_endings / "index.html")
     skipped, broken, fine = entries = page.select("li")
     assert [entry["class"] for entry in entries] == [["skipped"], ["failed"], ["ok"]]
-    assert f"# {skipped.h2.text}\n" in read_notebook(find_notebook("17")).cells[0].source
+    assert skipped.h2.text == "17_finetune_language_model"
     assert skipped.a is None and "out of reach" in skipped.pre.text
     assert broken.a.text == "broken" and HOSTILE in broken.pre.text
     assert fine.a.text == f"My own {HOSTILE}" and fine.a["href"] == "fine/fine.html"

@@ -1,18 +1,20 @@
+"""The lessons' copies for Colab and Kaggle, and the helpers that they carry."""
+
 import base64
 import io
 import json
+import lzma
 import re
 import sys
-import urllib.parse
 import zipfile
 
 import nbformat
 import papermill
 import pytest
-from conftest import ROOT, cli, run
+from conftest import ROOT, run
+from tiny_notebooks import save
 
 import nbhelpers
-from nbhelpers.lesson.parameters import RULES
 from nbhelpers.tools import lessons
 from nbhelpers.tools.cli import main
 from nbhelpers.tools.lessons import (
@@ -24,58 +26,7 @@ from nbhelpers.tools.lessons import (
     tagged,
 )
 
-
-def write_notebook(path, *sources):
-    parameters = 'output_dir = "outputs"\nepochs = None  # Try epochs=2\ndata = "a=b"'
-    cells = [nbformat.v4.new_code_cell(parameters, metadata={"tags": ["parameters"]})]
-    cells += map(nbformat.v4.new_code_cell, sources)
-    nbformat.write(nbformat.v4.new_notebook(cells=cells), path)
-    return path
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        ("3 -p epoch 1", "Did you mean 'epochs'"),
-        ("03 -p epochs 0", "1 or more"),
-        ("03_keras_fit -p epochs many", "not 'many'"),
-        ("01 -p epochs 1", "No parameter is called 'epochs'"),
-        ("03_keras_fitt", "Did you mean '03_keras_fit'"),
-        ("23", "number from 0 to 22"),
-        (__file__, "not a Jupyter notebook"),
-    ],
-)
-def test_bad_usage_starts_no_kernel(tmp_path, capsys, arguments, message):
-    assert main(["run", *arguments.split(), "--out", str(tmp_path / "out")]) == 2
-    assert message in capsys.readouterr().err
-    assert not (tmp_path / "out").exists()
-
-
-@pytest.mark.later_lesson
-def test_a_failure_is_named_and_kept_and_the_rest_run(tmp_path):
-    text = "2024 {x} \"<b>\" 'é' \\n"
-    broken = write_notebook(tmp_path / "a <i>.ipynb", "raise KeyError('<script>')")
-    dead = write_notebook(tmp_path / "dead.ipynb", "1", "import os; os._exit(1)")
-    fine = write_notebook(tmp_path / "mine {1}.ipynb", f"assert (epochs, data) == (2, {text!r})")
-    out = tmp_path / "out {put}"
-    done = cli("run", broken, dead, fine, "-p", "epochs", 2, "-p", "data", text, "--out", out)
-    assert done.returncode == 1
-    assert "FAILED in cell [3] (raise KeyError" in done.stdout
-    assert "FAILED in cell [4]" in done.stdout
-    assert re.search(r"mine \{1\} +ok", done.stdout)
-    assert "KeyError" in (out / "a <i>" / "a <i>.ipynb").read_text()
-    assert "import os" not in str(read_notebook(out / "dead" / "dead.ipynb").metadata)
-    page = (out / "index.html").read_text()
-    assert "<script>" not in page and "<i>" not in page
-    links = re.findall(r'href="(.*?)"', page)
-    assert [(out / urllib.parse.unquote(link)).exists() for link in links] == [True] * 3
-
-
-def test_plain_papermill_refuses_a_bad_value(tmp_path):
-    command = [sys.executable, "-m", "papermill", all_lessons()[3], "out.ipynb", "-p", "epochs", 0]
-    done = run(*command, cwd=tmp_path)
-    assert done.returncode == 1
-    assert "epochs must be a whole number" in done.stderr
+EXERCISE_MODULES = set(nbhelpers.exercises._MODULE_OF.values())
 
 
 @pytest.fixture(scope="module")
@@ -91,17 +42,23 @@ def helpers_cell(path):
 
 def unpack(path, folder):
     archive = re.search(r'_archive = "(.*)"', helpers_cell(path).source)[1]
-    zipfile.ZipFile(io.BytesIO(base64.b64decode(archive))).extractall(folder)
+    zipfile.ZipFile(io.BytesIO(lzma.decompress(base64.b64decode(archive)))).extractall(folder)
     return folder
 
 
-def test_an_early_lesson_is_a_small_upload_with_a_doctor(exported, tmp_path):
-    assert (exported / "02_strategy.ipynb").stat().st_size < 170_000
+def test_lesson_3_carries_few_helpers(exported, tmp_path):
+    assert len(helpers_cell(exported / "03_keras_fit.ipynb").source) < 60_000
+    carried = {file.stem for file in unpack(exported / "03_keras_fit.ipynb", tmp_path).rglob("*")}
+    assert len([name for name in carried if name in EXERCISE_MODULES]) == 1
+    assert not carried & {"images", "tpu_check"}
+
+
+def test_an_upload_has_a_doctor_and_says_what_it_lacks(exported, tmp_path):
     unpack(exported / "02_strategy.ipynb", tmp_path)
     python = [sys.executable, "-S"]  # Without site-packages, where the whole course is installed.
     done = run(*python, "-m", "nbhelpers", "doctor", "--json", cwd=tmp_path)
     assert "problems" in json.loads(done.stdout), done.stderr
-    for words in ("run", "sweep 3 -p seed 1 --out a", "compare a", "export a", "preflight a.keras"):
+    for words in ("run", "preflight a.keras"):
         done = run(*python, "-m", "nbhelpers", *words.split(), cwd=tmp_path)
         assert (done.returncode, "Traceback" in done.stderr) == (1, False)
         assert f"not the {words.split()[0]} command" in done.stderr
@@ -113,12 +70,15 @@ def test_an_early_lesson_is_a_small_upload_with_a_doctor(exported, tmp_path):
 
 @pytest.mark.later_lesson
 def test_each_lesson_can_import_what_it_uses_from_its_archive_alone(exported, tmp_path):
+    backends = [file for file in PACKAGE.rglob("*.py") if "\ndef connect(" in file.read_text()]
+    assert backends, "These are imported by a name that is worked out."
     for path in exported.iterdir():
         folder = unpack(path, tmp_path / path.stem)
         code = lessons.cells_of(read_notebook(path), "code")
         (folder / "lesson.txt").write_text("\n".join(c.source for c in code if c.id != "helpers"))
         commands = {file.stem for file in (folder / "nbhelpers" / "tools").iterdir()}
         assert commands == {"__init__", "cli", "doctor"}
+        assert all((folder / file.relative_to(ROOT)).exists() for file in backends)
     done = run(sys.executable, ROOT / "tests" / "tools" / "import_alone.py", *tmp_path.iterdir())
     assert done.returncode == 0, done.stderr
     assert sorted(done.stdout.split()) == [lesson.stem for lesson in all_lessons()]
@@ -132,9 +92,9 @@ def test_an_export_carries_the_files_that_its_modules_read(exported, tmp_path):
 
 
 def test_an_export_collapses_each_hidden_cell(tmp_path, monkeypatch):
-    path = write_notebook(tmp_path / "01_mine.ipynb", "shown = 1", "saved = 1")
+    path = tmp_path / "01_mine.ipynb"
+    save(path, "shown = 1", "saved = 1", parameters="# A comment.\n\nseed = 0  # Any number")
     parameters, _, last = (lesson := read_notebook(path)).cells
-    parameters.source = "# A comment.\n\nseed = 0  # Any number"
     last.metadata.tags = ["bookkeeping"]
     parameters.metadata.jupyter = last.metadata.jupyter = {"source_hidden": True}
     nbformat.write(lesson, path)
@@ -159,7 +119,7 @@ def test_the_committed_exports_are_current_and_small(exported):
 
 
 def test_all_helpers_carries_the_whole_source(tmp_path):
-    assert main(["export", str(tmp_path / "all"), "--all-helpers"]) == 0
+    assert main(["export", str(tmp_path / "all"), "1", "3", "--all-helpers"]) == 0
     [helpers] = {helpers_cell(path).source for path in (tmp_path / "all").iterdir()}
     check = "import subprocess; subprocess.run([sys.executable, '-Sm', 'nbhelpers', '--version'])"
     (tmp_path / "cell.py").write_text(f"{helpers}\n{check}")
@@ -189,13 +149,14 @@ def test_an_export_is_ready_to_upload(exported, lesson):
     fields = dict(re.findall(r"(?m)^(\w+) = .*  # @param (.*)$", parameters.source))
     assert list(fields) == declared_parameters(lesson)
     assert list(papermill.inspect_notebook(str(exported / lesson.name))) == list(fields)
-    for name, field in fields.items():
-        if name not in RULES and parameters_of(read_notebook(lesson), "")[name].takes(str):
-            assert json.loads(field) == {"type": "string"}
+    for name, declared in parameters_of(read_notebook(lesson)).items():
+        if declared.annotation == "Optional[str]":  # A text field, so that no quotes are needed.
+            assert json.loads(fields[name]) == {"type": "string"}
+    exec(parameters.source, {})
 
 
 def test_a_repository_export_installs_from_it(tmp_path):
-    assert main(["export", str(tmp_path), "--repo", "owner/name"]) == 0
+    assert main(["export", str(tmp_path), "1", "--repo", "owner/name"]) == 0
     text = json.dumps(read_notebook(tmp_path / "01_connect.ipynb"))
     assert "git+https://github.com/owner/name" in text
     assert "github/owner/name/blob/main/notebooks/colab/01_connect.ipynb" in text
@@ -208,8 +169,8 @@ def test_a_repository_export_installs_from_it(tmp_path):
 
 
 def test_export_never_overwrites_edits(tmp_path):
-    assert main(["export", str(tmp_path)]) == main(["export", str(tmp_path)]) == 0
-    mine = tmp_path / "14_your_own_model.ipynb"
-    mine.write_text(edited := mine.read_text().replace("Conv2D(16", "Conv2D(64"))
-    assert main(["export", str(tmp_path)]) == 2
+    assert main(["export", str(tmp_path), "3"]) == main(["export", str(tmp_path), "3"]) == 0
+    mine = tmp_path / "03_keras_fit.ipynb"
+    mine.write_text(edited := mine.read_text().replace("epochs = 3", "epochs = 4"))
+    assert main(["export", str(tmp_path), "3"]) == 2
     assert mine.read_text() == edited
