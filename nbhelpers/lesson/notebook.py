@@ -79,18 +79,17 @@ def injected_names(namespace: Mapping[str, Any]) -> list[str]:
                 break
             names = [name for name in _assigned_in(cell) if not name.startswith("PAPERMILL_")]
             check_names(names, list(dict.fromkeys(declared)))
+            for name in names:
+                if isinstance(namespace.get(name), str) and namespace[name] == "None":
+                    raise ParameterError(f"{name} is the text 'None'. In a YAML file, write null.")
             return names
     return []
 
 
-def declared_values(namespace: Mapping[str, Any]) -> dict[str, Any]:
-    """The variables that are annotated, or that papermill set."""
-    injected = injected_names(namespace)
-    for name in injected:
-        if isinstance(namespace.get(name), str) and namespace[name] == "None":
-            raise ParameterError(f"{name} is the text 'None'. In a YAML file, write null.")
-    names = [*namespace.get("__annotations__", {}), *injected]
-    return {name: plain(namespace[name]) for name in names if name in namespace}
+def texts_in(namespace: Mapping[str, Any]) -> list[str]:
+    """The variables that may name a file, a folder or a bucket."""
+    values = (plain(value) for name, value in namespace.items() if not name.startswith("_"))
+    return [each for each in values if isinstance(each, str) and each.isprintable()]
 
 
 def refuse_if_written_for_jax(lesson: str) -> None:

@@ -46,7 +46,6 @@ RULES = {
     "steps_per_execution": optional(COUNT),
     "min_accuracy": optional(ACCURACY),
 }
-OPTIONAL_TEXT = ("model", "checkpoint_dir", "model_file")
 RULE_OF_TYPE: dict[Any, Rule] = {
     int: Rule("a whole number", lambda value: type(value) is int),
     float: Rule("a number", lambda value: type(value) in (int, float)),

@@ -12,7 +12,7 @@ from typing import Any
 from nbhelpers import __version__
 from nbhelpers._errors import ParameterError, SetupError
 from nbhelpers.lesson.comparison import FORMAT_VERSION
-from nbhelpers.lesson.notebook import declared_values, failed_checks, injected_names
+from nbhelpers.lesson.notebook import failed_checks, injected_names, texts_in
 from nbhelpers.lesson.settings import Settings, verdicts
 from nbhelpers.runtime.machine import installed_versions
 from nbhelpers.runtime.outputs import Outputs
@@ -67,8 +67,7 @@ def save_results(
     broken = [k for k, v in results.items() if isinstance(v, float) and not math.isfinite(v)]
     if broken:
         raise FloatingPointError(f"Not finite: {', '.join(broken)}. Try a lower learning_rate.")
-    texts = (each for each in declared_values(settings.namespace).values() if isinstance(each, str))
-    in_use = [Path(os.path.expanduser(text)).resolve() for text in texts]
+    in_use = [Path(os.path.realpath(os.path.expanduser(t))) for t in texts_in(settings.namespace)]
     outputs = Outputs(settings.folder, settings.notebook)
     try:
         outputs.publish(json.dumps(results, indent=2) + "\n", in_use)

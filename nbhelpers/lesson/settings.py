@@ -105,9 +105,9 @@ def start(
     given["backend"] = backend or given["backend"]
     outputs = _begin_run(lesson, given["output_dir"])  # First, so that no failure leaves results.
     notebook.watch_checks(namespace)
-    declared = notebook.declared_values(namespace)
+    notebook.injected_names(namespace)
     check_parameters({**namespace, **given})  # Before anything is installed.
-    check_types(declared, namespace.get("__annotations__", {}))
+    check_types(namespace, namespace.get("__annotations__", {}))
     if not backend and "backend" not in namespace:
         notebook.refuse_if_written_for_jax(lesson)
 
@@ -115,7 +115,7 @@ def start(
     if not spare_devices:
         os.environ["JAX_NUM_CPU_DEVICES"] = str(replicas)
     setup(given["backend"], device, tpu_name, tf_data=tf_data, extras=extras)
-    if any(str(value).startswith("gs://") for value in declared.values()):
+    if any(text.startswith("gs://") for text in notebook.texts_in(namespace)):
         environment.allow_cloud_credentials()
     device = devices.choose_device(device, tpu_name, replicas, on_jax)
     if backends.name() == "jax":  # Lessons take its devices directly, so check them now.

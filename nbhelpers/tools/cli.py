@@ -107,7 +107,13 @@ def main(argv: list[str] | None = None) -> int:
     if words[:1] == ["rehearse"]:  # What follows -- is the script's, even an option like ours.
         end = [*words, "--"].index("--")
         words, passed_on = words[:end], {"arguments": words[end + 1 :]}
-    arguments = vars(build_parser().parse_args(words)) | passed_on
+    parser = build_parser()
+    parsed, strays = parser.parse_known_args(words)
+    if parsed.command == "export":  # A word that went astray may be a secret.
+        strays = [word.partition("=")[0] if word.startswith("--") else "..." for word in strays]
+    if strays:
+        parser.error(f"unrecognized arguments: {' '.join(strays)}")
+    arguments = vars(parsed) | passed_on
     command = arguments.pop("command")
     if isinstance(sys.stdout, io.TextIOWrapper):  # A class name need not fit the terminal's locale.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -35,6 +35,8 @@ def main(
     owner: str | None = None,
 ) -> None:
     """Export the notebooks, or all lessons. Everything is checked before anything is written."""
+    for word in (str(folder), *wanted, *files):  # Errors repeat these.
+        refuse_secrets(word, "the command")
     if repo is not None and not re.fullmatch(r"[\w-]+/[\w.-]+", repo, re.ASCII):
         raise ParameterError("--repo must be a GitHub repository as OWNER/NAME.")
     if owner is not None and not re.fullmatch(r"[\w-]+", owner, re.ASCII):

@@ -19,7 +19,7 @@ and Kaggle's TPUs that is JAX.
 
 # %% tags=["parameters"]
 backend: str = "auto"  # tensorflow, jax or auto (JAX beside a TPU that TensorFlow cannot drive)
-device: str = "auto"  # auto, tpu, gpu or cpu
+device: str = "cpu"  # Preflight needs no accelerator
 tpu_name: str = "local"  # Or a Cloud TPU's name, or its grpc:// address
 replicas: int = 8  # Logical CPU devices, used when there is no accelerator
 preset: str = "auto"  # quick (a sample), full (all the data) or auto (full on an accelerator)

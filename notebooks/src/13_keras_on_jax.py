@@ -252,7 +252,7 @@ assert copies["after"] == len(devices), "Set the distribution before you build t
 
 # %% [markdown]
 """
-So set the distribution first. With Colab's single chip both counts would be 1, and the mistake would wait until you moved to Kaggle's eight.
+The first model's `fit` would fail with `Received incompatible devices`. So set the distribution first. With Colab's single chip both counts would be 1, and the mistake would wait until you moved to Kaggle's eight.
 
 ## Second mistake: a short last batch
 

@@ -128,11 +128,7 @@ def test_no_order_of_runs_and_edits_loses_a_readers_text(tmp_path_factory, event
 def test_a_model_that_this_run_did_not_write_cannot_pass_for_its_own(configure):
     write((settings := configure()).draft, "trained")
     nbhelpers.save_results(settings)
-    declared = {
-        "model_file": settings.folder / "digits.keras",
-        "__annotations__": {"model_file": str},
-    }
-    nbhelpers.save_results(configure(**declared))
+    nbhelpers.save_results(configure(model_file=settings.folder / "digits.keras"))
     names = set(contents(settings.folder)) - {"results.json", "results.previous.json"}
     assert names == {"digits.keras", "digits.previous.weights.h5", "server.previous/weights"}
 

@@ -86,6 +86,10 @@ def test_set_up_leaves_tensorflows_warning_of_retracing(configure):
     assert any("retracing" in message for message in heard)
 
 
+def test_papermills_reading_of_a_rate_as_text_is_accepted(configure):
+    assert configure(learning_rate="1e-3", min_accuracy="9e-1").device == "cpu"
+
+
 def test_auto_means_quick_on_a_cpu(configure):
     settings = configure(preset="auto", device="auto")
     assert (settings.device, settings.preset) == ("cpu", "quick")

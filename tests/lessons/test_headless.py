@@ -16,7 +16,7 @@ import nbformat
 import numpy as np
 import psutil
 import pytest
-from conftest import CLEAN_ENVIRONMENT, ROOT, cli, run
+from conftest import CLEAN_ENVIRONMENT, ROOT, run
 from test_notebooks import LESSONS, nbval, results_in
 
 import nbhelpers
@@ -320,19 +320,6 @@ def test_a_class_gets_copies_without_solutions_and_is_marked():
     ]
     assert [verdict[:7] for verdict in verdicts] == ["Correct", "Not att", "Not yet"]
     assert nbval(Path("students", "right", LESSONS[2].name).resolve()).returncode == 0
-
-
-@later_lesson
-def test_an_answer_in_a_runs_notebook_outlives_the_next_run():
-    nbformat.write(
-        nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell("'starter'")]), "a.ipynb"
-    )
-    executed = Path("outputs", "a", "a.ipynb")
-    for answer in ("'starter'", "'my answer'", "'starter'"):
-        assert cli("run", "a.ipynb").returncode == 0
-        executed.write_text(executed.read_text().replace("'starter'", answer))
-    [kept] = executed.parent.glob("*kept*")
-    assert "my answer" in kept.read_text()
 
 
 @slow

@@ -186,3 +186,11 @@ def test_a_malformed_notebook_is_not_quoted(refusal, tmp_path, caplog):
     notebook = {"cells": [cell], "metadata": {}, "nbformat": 4, "nbformat_minor": 4}
     (tmp_path / "mine.ipynb").write_text(json.dumps(notebook))
     assert "cell 1" in refusal() and BODY[:8] not in caplog.text
+
+
+@pytest.mark.parametrize("words", [["-p", "token", "=", TOKEN], [f"--token={TOKEN}"]])
+def test_a_stray_word_is_not_repeated(words, tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        main(["export", str(tmp_path), "3", *words])
+    said = capsys.readouterr().err
+    assert "unrecognized arguments" in said and TOKEN not in said
