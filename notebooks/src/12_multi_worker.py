@@ -2,299 +2,539 @@
 """
 # 12. More than one host
 
-So far one Python process has driven every core. What changes when the cores are in different
-machines, and one of the machines dies?
+So far, one Python process has driven every core. What changes when the cores are in different machines, and one of those
+machines dies?
 
-You will train on two real processes that talk over this machine's loopback network, lose one,
-restart, and check the result against a single process. It takes about a minute. The workers
-always use the CPU, whatever this runtime has.
+You will write a training script that runs on any number of hosts, and that needs nothing from this course. You will run it as
+two processes on this machine, kill one, resume, and check the result against a single process. That takes about a minute.
+The processes always use the CPU, whatever this runtime has.
 
-**Take this lesson if you will train on a TPU slice of several hosts, or on several machines with GPUs.**
-Colab's and Kaggle's TPUs have one host, so for those you can stop before it.
-
-A TPU slice keeps `TPUStrategy`, as the last section shows. To practise without one, we use
-`MultiWorkerMirroredStrategy`, which is for CPUs and GPUs. The two hard parts are the same on both: each
-host must read its own data, and the job must survive losing a host.
+**Take this lesson if you will train on several machines with GPUs, or on a TPU with several hosts.** Colab's and Kaggle's TPUs
+have one host, so for those you can skip it. This lesson uses TensorFlow, and [lesson 18](18_jax_multi_host.ipynb) does the same on JAX.
 """
 
 # %% tags=["parameters"]
-device = "auto"  # auto, tpu, gpu or cpu
-tpu_name = "local"  # Or a Cloud TPU's name, or its grpc:// address
-replicas = 2  # Unused here: the job has two workers, with one CPU device each
-preset = "quick"  # quick (a sample) or full (all the data, and slow on a CPU)
-seed = 0  # The same seed repeats a CPU run
-output_dir = "outputs"  # Results go in a subfolder named after the lesson
-model = None  # small_cnn, mlp or wide_cnn; None takes the preset's
-epochs = None  # None takes the model's default, here and below
-steps_per_epoch = None  # Optimizer updates in an epoch
-batch_size = None  # The global batch, shared among the replicas
-learning_rate = None  # The optimizer's step size
-steps_per_execution = None  # Steps in one call to the device
+from typing import Optional
+
+device: str = "auto"  # auto, tpu, gpu or cpu
+tpu_name: str = "local"  # Or a Cloud TPU's name, or its grpc:// address
+replicas: int = 2  # Unused here: the job has two workers, with one CPU device each
+preset: str = "quick"  # quick (a sample) or full (all the data, and slow on a CPU)
+seed: int = 0  # The same seed repeats a CPU run
+output_dir: str = "outputs"  # Results go in a subfolder named after the lesson
+model: Optional[str] = None  # None is the model on this page. Or name mlp or wide_cnn
+epochs: int = 3  # Rounds of training, each of steps_per_epoch steps
+steps_per_epoch: Optional[int] = None  # None is one pass over the training examples
+batch_size: Optional[int] = None  # The global batch, which the two workers share. None is 256
+learning_rate: float = 0.005  # Adam's rate at the start
+steps_per_execution: int = 50  # The most steps in one call to the device
+min_accuracy: Optional[float] = None  # The run fails below this validation accuracy, such as 0.95
 
 # %% tags=["setup", "nbval-ignore-output"]
 import nbhelpers
 
-settings = nbhelpers.start("12_multi_worker", globals())  # Before Keras is imported.
-
-# %%
-import json
-
-import numpy as np
-import tensorflow as tf
-
-workers = 2
-mnist = nbhelpers.load_data("mnist", settings.preset)
-plan = nbhelpers.plan_training(settings, mnist, workers, for_fit=False)
-print(mnist, plan, sep="\n")
-
-script = settings.draft / "worker.py"
+# Before Keras is imported.
+settings = nbhelpers.start(
+    "12_multi_worker", globals(), backend="tensorflow", on_jax="18_jax_multi_host"
+)
+assert not model or model in ("small_cnn", "mlp", "wide_cnn"), (
+    f"model={model!r} is not small_cnn, mlp or wide_cnn."
+)
 
 # %% [markdown]
 """
-## One program, run everywhere
+## The data
 
-With `MultiWorkerMirroredStrategy`, every **worker** runs the same program. They meet at each step
-to add up their gradients. An environment variable, `TF_CONFIG`, tells each one where the others
-are and which one it is:
-
-```json
-{"cluster": {"worker": ["host-a:2222", "host-b:2222"]}, "task": {"type": "worker", "index": 0}}
-```
-
-Three things are new in the program:
-
-1. **The strategy comes first**, before any other TensorFlow op, because it starts a server.
-2. **Each worker reads only its own shard.** We cut the data in two, and a lone process reads both
-   halves, so the global batches are the same either way.
-3. **Only the chief, worker 0, keeps files.** The others hold the same weights, and would only
-   overwrite them. `Checkpoints` follows that rule by itself.
-
-We use the custom loop, because Keras 3's `fit` fails under this strategy when it tries to convert
-a `PerReplica` batch. The next cell writes the program to a file.
+Each host will read the data from a file, so we write one. As in lessons 3 to 7, the first 1,024 training images are held out
+for validation.
 """
 
-# %% tags=["nbval-ignore-output"]
-# %%writefile "{script}"
-import argparse
-import itertools
+# %% tags=["data"]
 import json
-import os
-from functools import partial
-from pathlib import Path
+import runpy
+import shutil
+import subprocess
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-import nbhelpers
+folder = settings.draft  # The last cell puts its files in place.
+script, data_file = folder / "train.py", folder / "mnist.npz"
 
-strategy = tf.distribute.MultiWorkerMirroredStrategy()  # 1. First of all. It reads TF_CONFIG.
-me = strategy.cluster_resolver.task_id or 0
-
-parser = argparse.ArgumentParser()
-parser.add_argument("--job", type=json.loads)
-job = parser.parse_args().job
-mnist = nbhelpers.load_data("mnist", job["preset"])
-
-
-def shard(number, start_step):
-    """Half-size batches from every second example."""
-    images, labels = mnist.x_train[number::2], mnist.y_train[number::2]
-    seed = job["seed"] + number
-    return nbhelpers.training_batches(images, labels, job["batch_size"] // 2, seed, start_step)
-
-
-def joined(first, second):
-    return tf.concat([first[0], second[0]], 0), tf.concat([first[1], second[1]], 0)
-
-
-def my_batches(start_step, context):
-    if context.num_input_pipelines == 1:
-        return tf.data.Dataset.zip(shard(0, start_step), shard(1, start_step)).map(joined)
-    return shard(context.input_pipeline_id, start_step)  # 2. Only this worker's own.
-
-
-def batches_from(step):
-    return strategy.distribute_datasets_from_function(partial(my_batches, step))
-
-
-def after_ten_steps(run):
-    if run.step == job.get("die_at") and me == 1:
-        os.kill(os.getpid(), 9)  # As if this machine had lost power.
-    checkpoints.save(run.step)  # 3. Every worker calls it, and only the chief writes.
-    if me == 0 and run.step <= 10:
-        np.savez("early.npz", *net.get_weights())
-
-
-keras.utils.set_random_seed(job["seed"])
-with strategy.scope():
-    net = nbhelpers.build_model(job["model"])
-    optimizer = getattr(keras.optimizers, job["optimizer"])(job["learning_rate"])
-    net.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-
-ten_steps = itertools.islice(batches_from(0), 10)
-my_images = [strategy.experimental_local_results(images)[0] for images, _ in ten_steps]
-np.save(f"read-by-{me}.npy", my_images)  # For the lesson to look at.
-
-checkpoints = nbhelpers.Checkpoints("checkpoints", net, seed=job["seed"])  # A shared folder.
-start = checkpoints.restore()
-run = nbhelpers.train(
-    net,
-    batches_from,
-    job["epochs"] * job["steps_per_epoch"],
-    start_step=start,
-    steps_per_execution=job["steps_per_execution"],
-    report_every=10,
-    on_report=after_ten_steps,
+mnist = nbhelpers.load_data("mnist", settings.preset)
+x_validation, x_train = np.split(mnist.x_train, [1024])
+y_validation, y_train = np.split(mnist.y_train, [1024])
+np.savez_compressed(
+    data_file,
+    x_train=x_train,
+    y_train=y_train,
+    x_validation=x_validation,
+    y_validation=y_validation,
+    x_test=mnist.x_test,
+    y_test=mnist.y_test,
 )
-
-if me == 0:
-    np.savez("final.npz", *net.get_weights())
-    if run.step > start or not Path("run.json").exists():  # A finished job keeps its record.
-        record = [start, int(optimizer.iterations.numpy()), run.examples_per_second]
-        Path("run.json").write_text(json.dumps(record))
+print(f"{mnist.label}: {len(y_train):,} images to train on")
 
 # %% [markdown]
 """
-## One process, for reference
+## One script, run everywhere
 
-Without `TF_CONFIG`, the same program runs alone. `start_processes` runs a script in the given
-folder, once for each worker, and sets `TF_CONFIG` if there are several.
+TensorFlow's strategy for several machines with CPUs or GPUs is `MultiWorkerMirroredStrategy`. Every machine runs the same
+script, and each of those processes is a **worker**. The workers meet at every step to add up their gradients, as replicas do.
+Worker 0 is called the **chief**.
+
+An environment variable, **`TF_CONFIG`**, lists the workers' addresses, and tells each process which of them it is. Without that
+variable, the script trains alone.
+
+```json
+{"cluster": {"worker": ["host-a:2222", "host-b:2222"]}, "task": {"type": "worker", "index": 0}}
+```
+
+Keras 3's `fit` fails on several workers, with an error about a `PerReplica` value. So the script has lesson 4's step, inside
+lesson 5's loop. Five things are new, and the comments number them.
+
+1. **The strategy comes before any other TensorFlow work**, because it starts the server through which the workers talk.
+2. **Each worker reads only its own part of every batch**, which is called its **shard**. The strategy calls a function of ours
+   on each worker, and passes it an **input context**. That says how many workers there are, and which one this is.
+3. **Every worker starts from the same point.** A worker that could not see the checkpoint would have other weights, and no
+   error would tell you. So the workers compare their step numbers, options and data.
+4. **Every worker checks the summed loss for a NaN.** They all see the same sum, so they all stop together.
+5. **Only the chief scores and saves.** The others hold the same weights, and would only overwrite its files.
+
+The next cell does not run the script. It writes it to `train.py`. Read `main` first, at the bottom.
 """
 
+# %% tags=["script", "nbval-ignore-output"]
+# %%writefile "{script}"
+"""Train an image classifier alone, or as one of the workers that TF_CONFIG lists."""
 
-# %%
-def start(folder, count, **extra):
-    job = vars(plan) | {"preset": settings.preset, "seed": seed} | extra
-    return nbhelpers.start_processes(script.read_text(), folder, count, {"job": json.dumps(job)})
+import argparse
+import json
+import math
+import os
+import sys
+import time
+import zlib
+from pathlib import Path
+
+os.environ["KERAS_BACKEND"] = "tensorflow"
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import layers
+
+LOSS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 
 
-alone = settings.new_folder("one-process")
-start(alone, 1).wait()
-print("One process trained", json.loads((alone / "run.json").read_text())[1], "steps.")
+def read_options():
+    parser = argparse.ArgumentParser(description=__doc__)
+    option = parser.add_argument
+    option("--data", required=True, help="an .npz of x_ and y_ for train, validation and test")
+    option("--model", help="a .keras file to start from, in place of small_cnn")
+    option("--checkpoints", default="checkpoints", help="a folder that every worker can read")
+    option("--keep", type=int, default=3, help="how many checkpoints to keep")
+    option("--output", type=Path, default=".", help="the chief's folder for the model and report")
+    option("--epochs", type=int, default=3)
+    option("--steps-per-epoch", type=int, help="by default, one pass over the data")
+    option("--batch-size", type=int, default=256, help="the global batch, over all the workers")
+    option("--learning-rate", type=float, default=0.005, help="Adam's rate at the start")
+    option("--steps-per-execution", type=int, default=50, help="the most steps in one call")
+    option("--min-accuracy", type=float, default=0, help="save no model that validates below this")
+    option("--seed", type=int, default=0, help="it must be the same on every worker")
+    options = parser.parse_args()
+    for name, value in vars(options).items():
+        if isinstance(value, int | float) and name not in ("seed", "min_accuracy") and value <= 0:
+            parser.error(f"--{name.replace('_', '-')} must be above 0.")
+    if not 0 <= options.min_accuracy <= 1:
+        parser.error("--min-accuracy must be from 0 to 1.")
+    return options
+
+
+def small_cnn():
+    return keras.Sequential(
+        [
+            keras.Input((28, 28, 1)),
+            layers.Conv2D(16, 3, activation="relu"),
+            layers.MaxPooling2D(),
+            layers.Conv2D(32, 3, activation="relu"),
+            layers.MaxPooling2D(),
+            layers.Flatten(),
+            layers.Dense(128, activation="relu"),
+            layers.Dense(10, dtype="float32"),  # Logits: a score for each digit, with no softmax.
+        ],
+        name="small_cnn",
+    )
+
+
+def check_data(data, net):
+    classes = range(net.output_shape[-1])
+    for split in ("train", "validation", "test"):
+        images, labels = data[f"x_{split}"], data[f"y_{split}"]
+        shape = (len(labels), *net.input_shape[1:])
+        if (images.dtype, images.shape) != ("uint8", shape):
+            sys.exit(f"x_{split} must be uint8 {shape}, and is {images.dtype} {images.shape}.")
+        if (strays := np.setdiff1d(labels, classes)).size:
+            sys.exit(f"y_{split} has the labels {strays}, which are not in {classes}.")
+
+
+def scale(images, labels):
+    return tf.cast(images, tf.float32) / 255, tf.cast(labels, tf.int32)
+
+
+def my_batches(context, images, labels, global_batch, seed, first_step):
+    # 2. One seed gives all the workers one order of row numbers, which they deal out like cards.
+    order = tf.data.Dataset.range(len(labels)).shuffle(len(labels), seed=seed).repeat()
+    unread = order.skip(first_step * global_batch)
+    mine = unread.shard(context.num_input_pipelines, context.input_pipeline_id)
+    batches = mine.batch(context.get_per_replica_batch_size(global_batch), drop_remainder=True)
+    images, labels = tf.constant(images), tf.constant(labels)
+
+    def read(rows):
+        return scale(tf.gather(images, rows), tf.gather(labels, rows))
+
+    return batches.map(read).prefetch(2)
+
+
+def make_loop(strategy, net, optimizer):
+    def train_step(images, labels):
+        with tf.GradientTape() as tape:
+            # Keras divides its loss by the number of replicas, and it counts every worker's.
+            share = LOSS(labels, net(images, training=True))
+            share += sum(net.losses) / strategy.num_replicas_in_sync
+        gradients = tape.gradient(share, net.trainable_variables)
+        optimizer.apply(gradients, net.trainable_variables)  # The workers meet here.
+        return share
+
+    @tf.function
+    def many_steps(iterator, count):
+        total = tf.constant(0.0)
+        for _ in tf.range(count):
+            shares = strategy.run(train_step, args=next(iterator))
+            total += strategy.reduce("SUM", shares, axis=None)
+        return total
+
+    return many_steps
+
+
+def score(on_host, data, split):
+    figures = on_host.evaluate(*scale(data[f"x_{split}"], data[f"y_{split}"]), 256, verbose=0)
+    if not np.isfinite(figures).all():
+        sys.exit(f"The {split} loss is not finite. Lower the learning rate.")
+    return figures
+
+
+def describe_run(net, options, data):
+    """All that decides what is learned, with a checksum in place of anything large."""
+    layout = str([layer.get_config() for layer in net.layers]).encode()
+    return {
+        "schedule": [options.epochs, options.steps_per_epoch, options.learning_rate],
+        "batches": [options.batch_size, options.seed],
+        "data": [zlib.crc32(data[name].tobytes()) for name in sorted(data)],
+        "model": zlib.crc32(Path(options.model).read_bytes() if options.model else layout),
+    }
+
+
+def all_agree(strategy, value):
+    checksum = tf.constant([zlib.crc32(str(value).encode())], tf.int64)
+    on_each_replica = strategy.run(tf.function(lambda: tf.identity(checksum)))
+    return len(set(strategy.gather(on_each_replica, axis=0).numpy())) == 1
+
+
+def resume(strategy, net, optimizer, options, run):
+    """Restore the newest checkpoint, if there is one. Returns the history, and a way to save."""
+    history = {"loss": [0.0] * options.epochs, "val_loss": [], "val_accuracy": []}
+    notes = tf.Variable("")  # A checkpoint holds only variables, so these two travel as text.
+    checkpoint = tf.train.Checkpoint(
+        weights=[variable.value for variable in net.variables],
+        optimizer=[variable.value for variable in optimizer.variables],
+        notes=notes,
+    )
+    manager = tf.train.CheckpointManager(
+        checkpoint, options.checkpoints, options.keep, checkpoint_name="step"
+    )
+    if manager.latest_checkpoint:
+        checkpoint.restore(manager.latest_checkpoint).assert_consumed()
+        saved_run, history = json.loads(notes.numpy())
+        if changed := ", ".join(name for name in run if run[name] != saved_run[name]):
+            sys.exit(f"Changed since the checkpoint: {changed}. Name a new --checkpoints folder.")
+
+    if not all_agree(strategy, [run, int(optimizer.iterations.numpy())]):  # 3.
+        sys.exit("The workers disagree. Give all the same options, data and --checkpoints folder.")
+
+    def save(step):
+        notes.assign(json.dumps([run, history]))
+        manager.save(step)
+
+    return history, save
+
+
+def finish(on_host, data, options, report):
+    reached = report["history"]["val_accuracy"][-1]
+    if reached < options.min_accuracy:
+        sys.exit(
+            f"The validation accuracy is {reached:.4f}, which is below "
+            f"min_accuracy={options.min_accuracy}. The model was not saved."
+        )
+    loss, accuracy = score(on_host, data, "test")
+    report |= {"test_loss": loss, "test_accuracy": accuracy, "test_examples": len(data["y_test"])}
+
+    uncompiled = keras.models.clone_model(on_host)  # The file needs no optimizer.
+    uncompiled.set_weights(on_host.get_weights())
+    options.output.mkdir(parents=True, exist_ok=True)
+    draft = options.output / "model.draft.keras"  # A death in mid-write spares any earlier model.
+    uncompiled.save(draft)
+    draft.replace(options.output / "model.keras")
+    (options.output / "report.json").write_text(json.dumps(report, indent=2))
+    print(f"Finished at step {report['steps']}. Test accuracy: {accuracy:.4f}")
+
+
+def main():
+    options = read_options()
+    data = dict(np.load(options.data))
+    steps = options.steps_per_epoch or max(len(data["y_train"]) // options.batch_size, 1)
+
+    strategy = tf.distribute.MultiWorkerMirroredStrategy()  # 1. It reads TF_CONFIG.
+    is_chief = not strategy.cluster_resolver.task_id  # That is None for a lone process.
+
+    keras.utils.set_random_seed(options.seed)
+    with strategy.scope():
+        net = (
+            keras.saving.load_model(options.model, compile=False) if options.model else small_cnn()
+        )
+        rate = keras.optimizers.schedules.CosineDecay(options.learning_rate, options.epochs * steps)
+        optimizer = keras.optimizers.Adam(rate)
+        optimizer.build(net.trainable_variables)
+    check_data(data, net)
+    on_host = keras.models.clone_model(net)  # Outside the scope, the chief can use it alone.
+    on_host.compile(loss=LOSS, metrics=["accuracy"], jit_compile=False)
+
+    history, save = resume(strategy, net, optimizer, options, describe_run(net, options, data))
+    step = first_step = int(optimizer.iterations.numpy())
+    print(f"Starting at step {step}, with {strategy.num_replicas_in_sync} replica(s).", flush=True)
+    batches = strategy.distribute_datasets_from_function(
+        lambda context: my_batches(
+            context, data["x_train"], data["y_train"], options.batch_size, options.seed, first_step
+        )
+    )
+    iterator, many_steps, speeds = iter(batches), make_loop(strategy, net, optimizer), []
+
+    while step < options.epochs * steps:
+        epoch, done = divmod(step, steps)
+        # The first step is saved at once, so that a folder that cannot be written costs no epoch.
+        count = 1 if step == 0 else min(options.steps_per_execution, steps - done)
+        began = time.perf_counter()
+        total = float(many_steps(iterator, tf.constant(count)))
+        speeds.append(count * options.batch_size / (time.perf_counter() - began))
+        if not math.isfinite(total):  # 4.
+            sys.exit(f"The loss is not finite by step {step + count}. Lower the learning rate.")
+        step += count
+        history["loss"][epoch] += total / steps
+
+        if is_chief and step % steps == 0:  # 5. The others wait for it at their next step.
+            on_host.set_weights(net.get_weights())
+            val_loss, val_accuracy = score(on_host, data, "validation")
+            history["val_loss"].append(val_loss)
+            history["val_accuracy"].append(val_accuracy)
+            save(step)
+            print(
+                f"Epoch {epoch + 1} is saved. Validation accuracy: {val_accuracy:.4f}", flush=True
+            )
+        elif is_chief and step == 1:
+            save(step)
+
+    if is_chief:
+        report = {
+            "model": net.name,
+            "steps": int(optimizer.iterations.numpy()),
+            "resumed_at": first_step,
+            "history": history,
+        }
+        report["examples_per_second"] = np.median(speeds[1:]) if speeds[1:] else None
+        on_host.set_weights(net.get_weights())
+        finish(on_host, data, options, report)
+
+
+if __name__ == "__main__":
+    main()
+
+# %% [markdown]
+"""
+## Who reads what
+
+If two workers read the same examples, nothing fails. You only pay twice for the same work. So look before you train.
+
+An input context is an ordinary object, so we need no processes for this. We load the script's `my_batches`, and call it as each
+worker would. Our twelve examples have their row numbers for labels, and the global batch is 4.
+"""
+
+# %% tags=["shards"]
+batches_for = runpy.run_path(str(script))["my_batches"]
+
+
+def rows_read_by(worker, workers):
+    context = tf.distribute.InputContext(workers, worker, num_replicas_in_sync=workers)
+    batches = batches_for(context, x_train[:12], np.arange(12), 4, seed=0, first_step=0)
+    return np.stack([labels for _, labels in batches.take(3)])
+
+
+keras.utils.set_random_seed(0)
+lone, first, second = rows_read_by(0, 1), rows_read_by(0, 2), rows_read_by(1, 2)
+for name, rows in (("one process", lone), ("worker 0", first), ("worker 1", second)):
+    print(f"{name:>11} reads {rows.tolist()}")
+
+read_by_both = len(np.intersect1d(first, second))
+assert not read_by_both, f"Both workers read {read_by_both} examples. Give each its own shard."
+same_global_batch = np.array_equal(np.sort(np.hstack([first, second])), np.sort(lone))
+assert same_global_batch, "Put together, the workers' batches are not the lone process's."
+
+# %% [markdown]
+"""
+At every step, the two workers split the very batch that one process would read. So the number of workers should not change
+what the model learns, and we can test that.
+
+## One process, for reference
+
+We turn this page's parameters into the script's options. `nbhelpers.start_processes` then runs the script's text in a folder,
+with each option as `--name=value`. Every job gets a new folder, so that it finds no earlier checkpoint.
+
+To try other parameters, run the parameters cell, and then every cell from this one on.
+"""
+
+# %% tags=["training", "nbval-ignore-output"]
+reference = report = None  # Until the jobs have finished.
+size = batch_size or 256
+assert size % 2 == 0, f"batch_size={size} does not divide over 2 workers."
+steps = steps_per_epoch or max(len(y_train) // size, 1)
+used = {"epochs": epochs, "batch_size": size, "steps_per_epoch": steps, "seed": seed}
+used |= {
+    "learning_rate": float(learning_rate),
+    "steps_per_execution": min(steps_per_execution, steps),
+}
+
+arguments = {name.replace("_", "-"): value for name, value in used.items()}
+arguments |= {"data": data_file.resolve(), "keep": epochs + 1}  # We will want the first checkpoint.
+alone = settings.new_folder("one-process").resolve()
+if model:
+    keras.utils.set_random_seed(seed)
+    arguments["model"] = alone / "untrained.keras"
+    nbhelpers.build_model(model).save(arguments["model"])
+
+job = nbhelpers.start_processes(script.read_text(), alone, 1, arguments)
+job.wait()
+print(job.output())
+reference = json.loads((alone / "report.json").read_text())
 
 # %% [markdown]
 """
 ## Two workers, and one dies
 
-When a worker vanishes, the others wait for its gradients, sometimes for a long time. So a real
-job needs a **supervisor** that notices the death and stops the rest. On a cluster that is
-Kubernetes or Slurm, and here it is `wait`. Worker 1 will kill itself about half way.
+For two workers, `start_processes` gives each its own `TF_CONFIG`, with two ports on this machine as the addresses. Once the
+first epoch is saved, we kill worker 1 without warning, as if its host had lost power.
+
+The chief cannot take another step without its partner's gradients. It may fail with a network error, or it may just wait, while
+you pay for the machine. We watch it for five seconds. Because it may never stop, a real job needs a **supervisor**, a program
+that notices a death and stops the other workers. On a cluster that is Kubernetes or Slurm, and here it is `job.wait`.
 """
 
-# %%
+# %% tags=["killing", "nbval-ignore-output"]
+assert reference, "The lone process did not finish. Run its cell again."
+report = None
 together = settings.new_folder("two-workers")
-half_way = min(max(plan.steps // 20, 1) * 10, plan.steps)
+arguments["min-accuracy"] = float(min_accuracy or 0)
 
-job = start(together, workers, die_at=half_way)
-try:
-    job.wait()
-except nbhelpers.ProcessError as error:
-    print(error)
-still_running = sum(child.poll() is None for child in job.children)
+with nbhelpers.start_processes(script.read_text(), together, 2, arguments) as job:
+    job.wait(until=lambda: "Epoch 1 is saved" in job.output())
+    chief, partner = job.children
+    partner.kill()
+    print(job.output())
+    try:
+        status = chief.wait(timeout=5)
+        print("The chief crashed." if status else "The job was so short that it finished first.")
+    except subprocess.TimeoutExpired:
+        print("Five seconds later, the chief has neither finished nor failed.")
+
+    try:
+        job.wait()
+    except nbhelpers.ProcessError as error:
+        print("The supervisor says:", error)
+    still_running = sum(child.poll() is None for child in job.children)
+
 assert not still_running, f"The supervisor left {still_running} process(es) running."
-print("No process is still running.")
 
 # %% [markdown]
 """
-Recovery is the same command again. Every worker restores the chief's newest checkpoint, which is
-why the folder must be one that they can all read.
+To recover, run the same command again on every worker. The checkpoint brings back the weights, Adam's state and the step
+number, and `my_batches` skips the examples that were already used. Only the steps since that checkpoint are lost.
 """
 
-# %% tags=["nbval-ignore-output"]
-start(together, workers).wait()
-resumed_at, steps, speed = json.loads((together / "run.json").read_text())
-print(f"Resumed at step {resumed_at}, and finished at step {steps}.")
-assert steps == plan.steps, f"The job took {steps} steps in all, and not {plan.steps}."
+# %% tags=["resuming", "nbval-ignore-output"]
+report = None
+job = nbhelpers.start_processes(script.read_text(), together, 2, arguments)
+job.wait()
+print(job.output())
+report = json.loads((together / "report.json").read_text())
 
-# %% [markdown]
-"""
-## Who read what
-
-If the workers read the same examples, nothing fails: you only pay twice for the same work. So look.
-Each saved the images that it was given for the first ten steps. Had they both read the whole data set with
-one seed, every image would be in the last bar.
-"""
-
-# %%
-read = [np.load(together / f"read-by-{index}.npy") for index in range(workers)]
-first, second = ({image.tobytes() for batch in mine for image in batch} for mine in read)
-read_by_both = len(first & second)
-readers = {"worker 0 alone": len(first - second), "worker 1 alone": len(second - first)}
-title = "Who read the images of the first ten steps"
-nbhelpers.plots.bars(readers | {"both workers": read_by_both}, title, "images")
-
-same_global_batch = np.array_equal(np.hstack(read), np.load(alone / "read-by-0.npy"))
-assert not read_by_both, f"Both workers read {read_by_both} images. Give each its own shard."
-assert same_global_batch, "Put together, the workers' batches are not the lone process's."
-print("Together, those are the lone process's batches.")
-
-# %% [markdown]
-"""
-## Did it learn the same thing?
-
-As in lesson 4, we compare weights after a few steps, and accuracy after many. Adam can magnify a difference in the last digit,
-so we make the first claim only for this page's own settings.
-"""
-
-
-# %%
-def weights_in(file):
-    with np.load(file) as arrays:
-        return list(arrays.values())
-
-
-gap = nbhelpers.largest_difference(
-    weights_in(alone / "early.npz"), weights_in(together / "early.npz")
+wanted = used["epochs"] * steps
+assert report["resumed_at"] >= steps, (
+    f"The job resumed at step {report['resumed_at']}, although step {steps} had been saved."
 )
-if plan.model == "small_cnn" and not any(
-    [seed, batch_size, learning_rate, settings.preset == "full"]
-):
-    assert gap < 1e-5, f"A weight differs by {gap:.1e} between one process and two workers."
-    print(f"After {min(10, plan.steps)} steps, every weight agrees to 1e-5.")
-else:
-    print(f"The weights differ by at most {gap:.1e}. With these settings, we skip the check.")
-
-# %% tags=["nbval-ignore-output"]
-scores = {}
-with tf.device("/CPU:0"):
-    net = nbhelpers.build_model(plan.model)
-    for name, folder in (("one process", alone), ("two workers, restarted", together)):
-        net.set_weights(weights_in(folder / "final.npz"))
-        scores[name] = nbhelpers.score(
-            nbhelpers.predict(net, mnist.x_test, scale_pixels=True), mnist.y_test
-        )
-
-accuracies = {name: score.accuracy for name, score in scores.items()}
-for name, accuracy in accuracies.items():
-    print(f"Test accuracy, {name}: {accuracy:.4f}")
+assert report["steps"] == wanted, f"The job took {report['steps']} steps in all, and not {wanted}."
 
 # %% [markdown]
 """
-## What changes on a TPU pod
+## Did two workers learn what one did?
 
-A **pod slice** is several hosts, each with its own chips. TensorFlow drives one differently from
-what you just ran. This table follows Google's documentation; the course has not been run on a
-pod.
+As in lesson 4, the sharpest test is a single step, before rounding errors have had time to grow. Both jobs saved a checkpoint after their
+first step, so we compare those.
 
-| | These workers | A TPU pod slice |
-| --- | --- | --- |
-| Python runs | On every host | On one, which sends graphs to the others |
-| Strategy | `MultiWorkerMirroredStrategy` | `TPUStrategy`, as in lessons 2 to 5 |
-| Finding the hosts | `TF_CONFIG` | The resolver: set `tpu_name` to the slice's name |
-| Gradients travel | Over the network | Over links between the chips |
-| Data and checkpoints | A shared folder | A bucket, `gs://...` |
-
-The input context works the same way on both, and so does recovery: start again, and restore.
+The weights alone could hide a mistake, because Adam takes much the same step from a gradient that is twice too large. But Adam also keeps
+running averages of the gradient, and those would show it. So we compare them too.
 """
+
+
+# %% tags=["proof"]
+def after_one_step(job_folder, part):
+    reader = tf.train.load_checkpoint(str(job_folder / "checkpoints" / "step-1"))
+    shapes = reader.get_variable_to_shape_map()
+    names = sorted(name for name in shapes if name.startswith(part) and shapes[name])  # No scalars.
+    return np.concatenate([reader.get_tensor(name).ravel() for name in names])
+
+
+assert report, "The two workers did not finish. Run their cells again."
+largest_gaps, relative_gaps = {}, {}
+for part in ("weights", "optimizer"):
+    from_one, from_two = after_one_step(alone, part), after_one_step(together, part)
+    largest_gaps[part] = np.abs(from_two - from_one).max()
+    gap = relative_gaps[part] = np.linalg.norm(from_two - from_one) / np.linalg.norm(from_one)
+    assert gap < 1e-3, (
+        f"After one step, the {part} of the two jobs differ by {gap:.1%}. "
+        "Does each worker read its own shard, and return its share of the loss?"
+    )
+print("After one step, the weights and Adam's averages agree to one part in a thousand.")
+
+# %% [markdown]
+"""
+Over many steps, the two jobs drift a little apart, because they add the same numbers in a different order. But their curves
+should lie almost on top of each other, with no sign of the kill after the first epoch.
+"""
+
+# %% tags=["curves", "nbval-ignore-output"]
+assert report, "The two workers did not finish. Run their cells again."
+reports = {"one process": reference, "two workers, killed and resumed": report}
+curves = {name: dict(enumerate(each["history"]["loss"], 1)) for name, each in reports.items()}
+nbhelpers.plots.lines(curves, "Loss during training", "epoch", "loss")
+for name, each in reports.items():
+    print(f"Validation accuracy, {name}: {each['history']['val_accuracy'][-1]:.4f}")
 
 # %% [markdown]
 """
 ## Exercise
 
-Find the bugs. `distribute_datasets_from_function` will call this once on each worker, with that
-worker's `context`. The job runs, but its steps see more examples than `global_batch`, and in each
-pass some examples are read twice and others never.
+Our script shuffles before it shards, which is safe only because every worker has the same seed. A colleague wrote the function
+below, which each worker will call with its own `context`. The job runs, but its steps see more examples than `global_batch`.
+And in each pass, some examples are read twice and others never. Find both bugs.
 """
 
 
@@ -324,12 +564,77 @@ nbhelpers.exercises.check(worker_batches)
 </details>
 """
 
-# %% [markdown]
+# %% [markdown] tags=["take-away"]
 """
+## Take it with you
+
+After the notebook's last cell, `outputs/12_multi_worker` holds `train.py`, `mnist.npz` and the two workers' `model.keras`. The
+script needs only TensorFlow and Keras, in the same versions on every host. `python train.py --help` lists its options.
+
+### On two real hosts
+
+Suppose that the hosts are called `host-a` and `host-b`, and that both mount the folder `/shared`. Copy `train.py` and `mnist.npz`
+there. Then run this on `host-a`:
+
+```sh
+export TF_CONFIG='{"cluster": {"worker": ["host-a:2222", "host-b:2222"]}, "task": {"type": "worker", "index": 0}}'
+python /shared/train.py --data /shared/mnist.npz --checkpoints /shared/checkpoints --output /shared/trained
+```
+
+And run this on `host-b`. Only the index differs.
+
+```sh
+export TF_CONFIG='{"cluster": {"worker": ["host-a:2222", "host-b:2222"]}, "task": {"type": "worker", "index": 1}}'
+python /shared/train.py --data /shared/mnist.npz --checkpoints /shared/checkpoints --output /shared/trained
+```
+
+Each worker waits until the other has started, and would use all of its host's GPUs. If one dies, stop the other, and run both
+commands again. **Keep port 2222 on a private network**, because TensorFlow runs whatever it is sent there, and asks for no password.
+
+For your own task, write your arrays to an `.npz`, and either edit `small_cnn` or pass `--model`. The model must take pixels from 0
+to 1, and return logits. If it has dropout, or if you clip gradients, add [lesson 4](04_custom_loop.ipynb)'s cures.
+
+Every worker here holds all the data in memory. For more data than that, use [lesson 7](07_input_pipeline.ipynb)'s files, and call `shard` on the
+list of their names, so that each worker opens only its own.
+
+### On a TPU pod
+
+A **pod slice** is a TPU with several hosts, each with its own chips. TensorFlow drives one in a different way. What follows
+is from Google's documentation, and we have not run it on a pod.
+
+| | These workers | A TPU pod slice |
+| --- | --- | --- |
+| The script runs | On every host | On one host, which sends graphs to the others |
+| The strategy is | `MultiWorkerMirroredStrategy` | `TPUStrategy`, under which `fit` is supported too |
+| The hosts are found by | `TF_CONFIG` | The slice's name |
+| Gradients travel | Over the network | Over direct links between the chips |
+| Checkpoints go to | A shared folder | A bucket in Google's cloud storage |
+
+In `main`, these lines would replace the two that set `strategy` and `is_chief`:
+
+```python
+resolver = tf.distribute.cluster_resolver.TPUClusterResolver(tpu=os.environ["TPU_NAME"])
+tf.config.experimental_connect_to_cluster(resolver)
+tf.tpu.experimental.initialize_tpu_system(resolver)
+strategy, is_chief = tf.distribute.TPUStrategy(resolver), True
+```
+
+You would create the slice with one of Google's TensorFlow images whose name ends in `-pod-pjrt`. Then you would run the script
+once, on its first host. `TPU_LOAD_LIBRARY=0` keeps the script from taking that host's chips for itself. The batch here is 128 for
+each of 32 replicas.
+
+```sh
+export TPU_NAME=your-slice TPU_LOAD_LIBRARY=0
+python train.py --data mnist.npz --checkpoints gs://your-bucket/checkpoints --batch-size 4096
+```
+
+The rest stays as it is. `my_batches` would still be called once for each host, and you would still recover by running the command again.
+
 ## Takeaways
 
-- Make the strategy first, shard the input, and let the chief write.
-- Have something watch the workers, and make a restart resume.
+- Every worker runs the same script, and `TF_CONFIG` tells it who it is.
+- Make the strategy first, give each worker its own shard, and let only the chief save.
+- Have a supervisor watch the workers, and make the same command resume the job.
 - Check several hosts against one, as you checked several replicas.
 
 Next: [13. Keras on JAX](13_keras_on_jax.ipynb).
@@ -337,18 +642,23 @@ Next: [13. Keras on JAX](13_keras_on_jax.ipynb).
 
 # %% tags=["bookkeeping", "nbval-ignore-output"]
 # Bookkeeping: put this run's files in place, and its figures in results.json.
+assert report, "The two workers did not finish. Run their cells again."
+shutil.copyfile(together / "model.keras", folder / "model.keras")
 results = nbhelpers.save_results(
     settings,
-    plan,
-    mnist,
-    scores["two workers, restarted"],
+    **used,
+    **report,
     device="cpu",
     chip=None,
-    steps=steps,
-    examples_per_second=speed,
-    early_weight_gap=gap,
-    one_process_accuracy=accuracies["one process"],
-    resumed_at=resumed_at,
+    replicas=2,
+    optimizer="Adam",
+    data=mnist.label,
+    train_examples=len(y_train),
+    validation_loss=report["history"]["val_loss"][-1],
+    validation_accuracy=report["history"]["val_accuracy"][-1],
+    early_weight_gap=largest_gaps["weights"],
+    early_relative_gaps=relative_gaps,
+    one_process_accuracy=reference["test_accuracy"],
     processes_left=still_running,
     read_by_both=read_by_both,
     same_global_batch=same_global_batch,
