@@ -27,7 +27,7 @@ epochs: int = 3  # Rounds of training, each of steps_per_epoch steps
 steps_per_epoch: Optional[int] = None  # None is one pass over the training examples
 batch_size: Optional[int] = None  # The global batch. None is 128 a replica, or 256 in all on a CPU
 learning_rate: float = 0.005  # Adam's rate at the start
-steps_per_execution: int = 50  # The most steps in one call to the device
+steps_per_execution: Optional[int] = None  # The most steps in one call. None is 50, or 1 on a CPU
 min_accuracy: Optional[float] = None  # The run fails below this validation accuracy, such as 0.95
 
 # %% tags=["setup", "nbval-ignore-output"]
@@ -397,8 +397,8 @@ loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 
 # %% [markdown]
 """
-The arithmetic of batches and steps is also lesson 3's. We check the labels first, because JAX gives a label that is out of
-range a loss of 0, and raises no error.
+The arithmetic of batches and steps is also lesson 3's. On a CPU we take one step in each call, because JAX's convolutions are slow
+inside a loop there. We check the labels first, because JAX gives a label that is out of range a loss of 0, and raises no error.
 """
 
 # %% tags=["recipe", "training", "nbval-ignore-output"]
@@ -410,7 +410,8 @@ assert size % replica_count == 0, (
     f"batch_size={size} does not divide over {replica_count} replicas."
 )
 steps = steps_per_epoch or max(len(y_train) // size, 1)
-steps_in_a_call = max(n for n in range(1, steps_per_execution + 1) if steps % n == 0)
+most_in_a_call = steps_per_execution or (1 if hardware == "cpu" else 50)
+steps_in_a_call = max(n for n in range(1, most_in_a_call + 1) if steps % n == 0)
 used = {"batch_size": size, "steps_per_epoch": steps, "steps_per_execution": steps_in_a_call}
 used |= {"learning_rate": float(learning_rate), "seed": seed}
 print(used)

@@ -237,6 +237,18 @@ def test_the_script_refuses_a_bad_option(option, script, capsys):
     assert f"{option.partition('=')[0]} must be" in capsys.readouterr().err
 
 
+def test_lesson_12s_proof_fails_on_a_gradient_that_adam_hides():
+    for folder, gradient in (("alone", 0.1), ("together", 0.2)):
+        weights, averages = tf.Variable([1.0]), tf.Variable([gradient])
+        tf.train.Checkpoint(weights=[weights], optimizer=[averages]).write(
+            f"{folder}/checkpoints/step-1"
+        )
+    with pytest.raises(AssertionError, match=r"optimizer of the two jobs differ by 100\.0%"):
+        run_cells(
+            12, "proof", tf=tf, np=np, report=True, alone=Path("alone"), together=Path("together")
+        )
+
+
 def test_the_scripts_model_is_the_one_that_its_name_builds(script):
     def layers_of(net):
         return [layer.get_config() | {"name": type(layer)} for layer in net.layers]
