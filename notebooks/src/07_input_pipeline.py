@@ -175,12 +175,14 @@ def measure(name, batches):
     wrong = wrong_examples[name] = count_wrong_examples(batches)
     assert not wrong, f"In two passes, {wrong:,} examples were lost or changed. Mend this pipeline."
 
+    # A shuffle fills its buffer as a pass begins, and coasts as it ends. So we time whole passes.
+    batches_in_a_pass = max(len(y_train) // chip_batch, 1)
     iterator, count = iter(batches), 0
-    next(iterator)  # The shuffle's buffer has to fill before the first batch.
     began = time.perf_counter()
     while (seconds := time.perf_counter() - began) < 1:
-        _, labels = next(iterator)
-        count += len(labels)
+        for _ in range(batches_in_a_pass):
+            _, labels = next(iterator)
+            count += len(labels)
 
     speeds[name] = count / seconds
     verdict = "meets" if speeds[name] >= need else "misses"
@@ -325,15 +327,16 @@ else:
 Meeting the need is not quite enough. If the host starts on a batch only when it is asked for one, then the host and the chip
 take turns. **`prefetch`** makes the next batches in the background, during the step.
 
-To watch that, we let a sleep stand in for the step, since a sleep leaves the host free, as a TPU would. We use the textbook
-pipeline, whose waits are long enough to see, with a step that it can keep up with. tf.data may add a prefetch by itself, so we
-switch off its own improvements for this comparison.
+To watch that, we let a sleep stand in for the step, since a sleep leaves the host free, as a TPU would. We use the slow way of
+decoding, whose waits are long enough to see, with a step that it can keep up with. We leave out the shuffle, so that every batch
+costs the same. And tf.data may add a prefetch by itself, so we switch off its own improvements.
 """
 
 # %% tags=["prefetch"]
 as_written = tf.data.Options()
 as_written.experimental_optimization.apply_default_optimizations = False
-slow_batches = textbook.with_options(as_written)
+slow_examples = tf.data.TFRecordDataset(png_files).map(decode).map(scale)
+slow_batches = slow_examples.repeat().batch(chip_batch).with_options(as_written)
 slow_iterator = iter(slow_batches)
 batch_seconds = nbhelpers.time_call(lambda: next(slow_iterator), repeats=5)  # The median.
 
@@ -353,7 +356,7 @@ def eight_steps(batches):
 
 
 spans, percent_waiting = {}, {}
-for name, stream in (("textbook", slow_batches), ("with prefetch", slow_batches.prefetch(2))):
+for name, stream in (("no prefetch", slow_batches), ("with prefetch", slow_batches.prefetch(2))):
     waits, work = eight_steps(stream)
     spans |= {f"{name}: the chip waits": waits, f"{name}: the chip works": work}
     _, finished = work[-1]

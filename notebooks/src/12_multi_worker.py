@@ -517,7 +517,7 @@ print("After one step, the weights and Adam's averages agree to one part in a th
 # %% [markdown]
 """
 Over many steps, the two jobs drift a little apart, because they add the same numbers in a different order. But their curves
-should lie almost on top of each other, with no sign of the kill after the first epoch.
+should lie so close that one hides the other, with no sign of the kill after the first epoch.
 """
 
 # %% tags=["curves", "nbval-ignore-output"]
