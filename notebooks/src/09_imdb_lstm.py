@@ -1,265 +1,371 @@
 # %% [markdown]
 """
-# 9. Sequences and large batches
+# 9. An LSTM for IMDB reviews
 
-Film reviews are strings of any length. A TPU takes numbers in fixed shapes. How do we get from
-one to the other, and what happens to learning when eight chips make the batch eight times larger?
+In 2018 Chengwei Zhang's [How to train Keras model x20 times faster with TPU for free](https://www.dlology.com/blog/how-to-train-keras-model-x20-times-faster-with-tpu-for-free/)
+taught many people to use Colab's TPU. Its code no longer runs. This lesson trains the same network, which tells good film reviews from bad, with today's Keras.
 
-You will tokenise real reviews, train a small model on them four ways, and try it on your own sentences on
-the CPU. The `quick` preset takes a minute or two on a CPU. The model is small so that we can train it so
-often. For the best score on text, start from a pretrained one, as [lesson 22](22_competition.ipynb) does.
+You will turn text into numbers of one shape, train with `fit`, and adapt the learning rate to a larger batch. Then you will judge a review of your own on a CPU.
+Every cell works on JAX, which drives Colab's TPU, and on TensorFlow. On a CPU the lesson uses a sample and a smaller network, and takes about a minute.
+
+If you have the old code, this is what to change.
+
+| In 2018 | Today |
+| --- | --- |
+| `tf.contrib.tpu.keras_to_tpu_model(model, ...)` | Nothing is converted. Build and compile the model inside `strategy.scope()` |
+| `TPUDistributionStrategy`, with the address in `COLAB_TPU_ADDR` | `keras.distribution.DataParallel()` on JAX, which finds the chips by itself. On TensorFlow, [lesson 1](01_connect.ipynb)'s `TPUStrategy` |
+| Layers from `tensorflow.python.keras` | `keras.layers` |
+| `tf.train.RMSPropOptimizer` | Any of `keras.optimizers`. We use Adam |
+| `Input(..., batch_size=128)`, and a second model for predicting | One model with an open batch size. Give `fit` whole batches instead |
+| A batch of `128 * 8`, for eight cores | Count the devices, since Colab's TPU now has one |
+
+The cells that begin with `# Recipe` add up to a program of your own, which you can take away at the end.
 """
 
 # %% tags=["parameters"]
-backend = "auto"  # tensorflow, jax or auto (JAX beside a TPU that TensorFlow cannot drive)
-device = "auto"  # auto, tpu, gpu or cpu
-tpu_name = "local"  # Or a Cloud TPU's name, or its grpc:// address
-replicas = 8  # Logical CPU devices, used when there is no accelerator
-preset = "auto"  # quick (a sample), full (all the data) or auto (full on an accelerator)
-seed = 0  # The same seed repeats a CPU run
-output_dir = "outputs"  # Results go in a subfolder named after the lesson
-model = None  # imdb_lstm or imdb_lstm_small; None takes the preset's
-epochs = None  # None takes the model's default, here and below
-steps_per_epoch = None  # Optimizer updates in an epoch
-batch_size = None  # The smaller global batch; the larger is eight times this
-learning_rate = None  # The optimizer's step size
-steps_per_execution = None  # Steps in one call to the device
-min_accuracy = None  # The run fails below this validation accuracy, such as 0.75
+from typing import Optional
+
+backend: str = "auto"  # tensorflow, jax or auto (JAX beside a TPU that TensorFlow cannot drive)
+device: str = "auto"  # auto, tpu, gpu or cpu
+tpu_name: str = "local"  # Or a Cloud TPU's name, or its grpc:// address
+replicas: int = 8  # Logical CPU devices, used when there is no accelerator
+preset: str = "auto"  # quick (a sample), full (all the data) or auto (full on an accelerator)
+seed: int = 0  # The same seed repeats a CPU run
+output_dir: str = "outputs"  # Results go in a subfolder named after the lesson
+model: Optional[str] = None  # None is imdb_lstm on all the data, and imdb_lstm_small on quick
+epochs: Optional[int] = None  # None is 20 for imdb_lstm, and 3 for the small one
+steps_per_epoch: Optional[int] = None  # None is one pass over the training examples
+batch_size: Optional[int] = None  # The global batch. None is 128, or 32 for the small one
+learning_rate: float = 0.001  # Adam's rate
+steps_per_execution: int = 1  # The most steps in one call to the device
+min_accuracy: Optional[float] = None  # The run fails below this validation accuracy, such as 0.75
 
 # %% tags=["setup", "nbval-ignore-output"]
 import nbhelpers
 
 settings = nbhelpers.start("09_imdb_lstm", globals())  # Before Keras is imported.
 
-# %%
-import json
-import re
-from collections import Counter
-from dataclasses import replace
+# %% [markdown]
+"""
+## Connect, and load the data
 
-import keras
-import numpy as np
-import tensorflow as tf  # noqa: F401 (for the exercise)
+The **strategy** gives each device a copy of the model, called a **replica**, and a share of every batch. The IMDB data set has 25,000 reviews for training and
+25,000 for testing, each labelled 0 for negative or 1 for positive. We load their text, so that the model can later read text of yours in the same way.
 
+The program that you take away replaces this one cell with a few lines of plain Keras.
+"""
+
+# %% tags=["connect"]
 strategy = settings.connect()
+replica_count, folder = strategy.num_replicas_in_sync, settings.draft
+usual_model = "imdb_lstm" if settings.preset == "full" else "imdb_lstm_small"
 
-# %%
-imdb, x_val, y_val = nbhelpers.load_data("imdb_reviews", settings.preset).hold_out(0.1)
-plan = nbhelpers.plan_training(
-    settings, imdb, strategy.num_replicas_in_sync, for_fit=False, optimizer="Adam"
-)
-if settings.preset == "quick" and batch_size is None:
-    # The sample is small, so we start small, or the large batch would get only a dozen updates.
-    size = max(32 // plan.replicas, 1) * plan.replicas
-    plan = replace(
-        plan,
-        batch_size=size,
-        learning_rate=plan.learning_rate if learning_rate else 0.001,
-        epochs=epochs or 3,
-        steps_per_epoch=steps_per_epoch or imdb.train_examples // size,
-    )
-print(f"{imdb}, {len(y_val):,} for validation", plan, sep="\n")
-print(f"\nA {imdb.class_names[imdb.y_train[0]]} review: {imdb.x_train[0][:200]}...")
+imdb = nbhelpers.load_data("imdb_reviews", settings.preset)
+reviews, labels, test_reviews, test_labels = imdb.x_train, imdb.y_train, imdb.x_test, imdb.y_test
+print(f"{imdb}\nA review with the label {labels[0]}: {reviews[0][:200]}...")
 
 # %% [markdown]
 """
-## The model
+## The network
 
-It looks up each word's number, or **token**, in a table of vectors. An **LSTM** reads those in
-order, keeping a running summary, and a dense layer turns the last summary into one score. The two
-presets differ only in size.
+Each word becomes a number, called a **token**. The network looks each token up in a table of vectors. An **LSTM** reads those vectors in order, and keeps a
+running summary. A dense layer turns the last summary into one score.
+
+The tutorial's network reads 500 tokens, and knows 10,000 words. That is slow on a CPU, so `imdb_lstm_small` is the same design at a smaller size. Each has its own
+batch and epochs, which apply unless you set those parameters.
 """
 
-# %% tags=["imdb_lstm"]
-SIZES = {"imdb_lstm_small": (100, 5_000, 32, 16), "imdb_lstm": (500, 10_000, 128, 32)}
-length, vocabulary_size, width, units = SIZES[plan.model]
+# %% tags=["recipe", "model"]
+# Recipe: the network.
+import json
+import math
+import re
+import time
+from collections import Counter
+
+import keras
+import numpy as np
+from keras import layers
 
 
-def imdb_lstm():
+def imdb_lstm(length, known_words, width, units):
     return keras.Sequential(
         [
             keras.Input((length,), dtype="int32"),
-            keras.layers.Embedding(vocabulary_size, width),
-            keras.layers.LSTM(units),
-            keras.layers.Dense(1),  # A logit: above 0 means positive.
+            layers.Embedding(known_words, width),
+            layers.LSTM(units),
+            layers.Dense(1),  # A logit: above 0 means positive.
         ]
     )
 
 
+SIZES = {
+    "imdb_lstm": {"length": 500, "known_words": 10_000, "width": 128, "units": 32},
+    "imdb_lstm_small": {"length": 100, "known_words": 5_000, "width": 32, "units": 16},
+}
+USUAL = {
+    "imdb_lstm": {"batch_size": 128, "epochs": 20},
+    "imdb_lstm_small": {"batch_size": 32, "epochs": 3},
+}
+model_name = model or usual_model
+assert model_name in SIZES, f"model must be one of {list(SIZES)}, and not {model_name!r}."
+sizes = SIZES[model_name]
+loss = keras.losses.BinaryCrossentropy(from_logits=True)
+
+
+def new_metrics():
+    return [keras.metrics.BinaryAccuracy(name="accuracy", threshold=0)]  # For a logit, not 0.5.
+
+
 # %% [markdown]
 """
-## From words to a fixed shape
+## From words to one shape
 
-A TPU has no string type, so tokenising happens outside the model. We number the commonest words
-of the *training* reviews, keeping 0 for padding and 1 for any other word.
+A TPU has no string type, so we make the tokens outside the model. The **vocabulary** numbers the commonest words of the training reviews. It keeps 1 for any other word,
+and 0 for **padding**, which fills out a short review.
+
+A TPU also compiles its step for one shape, so every review gets the same length. We keep the end of a long review, where the verdict tends to be. We pad a short one
+in front, so that its words are the last thing that the LSTM reads.
+
+A tenth of the training reviews are held out as validation data, so that no choice of ours depends on the test set.
 """
 
 
-# %%
+# %% tags=["recipe", "data"]
+# Recipe: the tokens.
 def words(text):
     return re.findall(r"[\w']+", text.lower().replace("<br />", " "))
 
 
-counts = Counter(word for review in imdb.x_train for word in words(review))
-commonest = counts.most_common(vocabulary_size - 2)
-vocabulary = {word: number for number, (word, _) in enumerate(commonest, start=2)}
-print(f"{len(vocabulary):,} words, starting with {list(vocabulary)[:6]}")
-
-# %% [markdown]
-"""
-Every new shape costs a new compile, so each review gets the same length. We keep the end of a
-long review, where the verdict tends to be, and pad a short one in front, so that the words are
-the last thing the LSTM reads.
-"""
-
-
-# %%
-def encode(texts, vocabulary):
+def encode(texts, vocabulary, length):
     numbered = [[vocabulary.get(word, 1) for word in words(text)] for text in texts]
     return keras.utils.pad_sequences(numbered, length, padding="pre", truncating="pre")
 
 
-tokens_train, tokens_val = encode(imdb.x_train, vocabulary), encode(x_val, vocabulary)
-print("Shape:", tokens_train.shape)
-print("'Not a bad film' ends with", encode(["Not a bad film"], vocabulary)[0, -8:])
-print(f"{np.mean(tokens_train == 0):.0%} of the tokens are padding, which costs as much as words.")
+strays = np.setdiff1d([*labels, *test_labels], [0, 1])  # The loss would accept any number.
+assert len(strays) == 0, f"Labels must be 0 or 1. Renumber these: {strays}."
+
+order = np.random.default_rng(0).permutation(len(labels))  # One split, whatever the seed.
+held_out, kept = np.split(order, [len(order) // 10])
+counts = Counter(word for review in reviews[kept] for word in words(review))
+commonest = counts.most_common(sizes["known_words"] - 2)
+vocabulary = {word: number for number, (word, _) in enumerate(commonest, start=2)}
+
+x_train, y_train = encode(reviews[kept], vocabulary, sizes["length"]), labels[kept]
+x_val, y_val = encode(reviews[held_out], vocabulary, sizes["length"]), labels[held_out]
+print(f"Training tokens: {x_train.shape}. Validation tokens: {x_val.shape}.")
+print("'Not a bad film' in 8 tokens:", encode(["Not a bad film"], vocabulary, 8)[0])
 
 # %% [markdown]
 """
-## What a larger batch does
+## Give `fit` whole batches
 
-The usual advice is to give each of 8 replicas the batch that one device had. Each epoch then has an
-eighth of the updates, so it is a different experiment, and a comparison of accuracy between the
-two says nothing about the hardware.
+The number of rows is part of the shape too, so the last batch must not be short. As in [lesson 8](08_fashion_cnn.ipynb), `filled` tops an array up with its own first rows.
+The extra validation rows get a **sample weight** of 0, and the real ones a little more than 1, so that the score stays exact.
 
-The remedy is to raise the learning rate, and to **warm up** to it, because large steps from random
-weights can wreck a model. There are two usual rules. With SGD, multiply the rate by the same factor as
-the batch, here 8. Adam already evens out the size of its steps, so with it, multiply by the **square root**
-of that factor, here about 2.8. We try both, on the same hardware and with the same number of examples.
-Since we are choosing between them, we score on validation data.
+`train` is what replaces `keras_to_tpu_model`. It builds and compiles in the scope, and calls `fit`. It also times a typical step, leaving out the first call to the device,
+which includes compiling.
+
+We pass NumPy arrays, which need no TensorFlow, and take one step in each call. To raise `steps_per_execution` on TensorFlow's TPU, pass
+[lesson 3](03_keras_fit.ipynb)'s repeating dataset instead, since only that keeps the shape fixed there.
 """
 
-# %%
-small, large, large_steps = plan.batch_size, 8 * plan.batch_size, max(plan.steps // 8, 1)
+
+# %% tags=["recipe", "fitting"]
+# Recipe: fitting.
+def filled(array, multiple):
+    rows = math.ceil(len(array) / multiple) * multiple
+    return array[np.arange(rows) % len(array)]
 
 
-def warming_up_to(factor):
-    return keras.optimizers.schedules.CosineDecay(
-        plan.learning_rate,
-        decay_steps=large_steps,
-        alpha=1.0,  # No decay: rise to the target and stay there.
-        warmup_target=factor * plan.learning_rate,
-        warmup_steps=max(large_steps // 5, 1),
+def whole_validation_batches(size):
+    x, y = filled(x_val, size), filled(y_val, size)
+    is_real = np.arange(len(y)) < len(y_val)
+    return x, y, np.float32(is_real / is_real.mean())
+
+
+def train(size, steps, epoch_count, rate, verbose=2):
+    began, ended = [], []
+    clock = keras.callbacks.LambdaCallback(
+        on_train_batch_begin=lambda batch, logs: began.append(time.perf_counter()),
+        on_train_batch_end=lambda batch, logs: ended.append(time.perf_counter()),
     )
+    steps_in_a_call = max(n for n in range(1, steps_per_execution + 1) if steps % n == 0)
 
-
-experiments = {
-    f"batch {small}": (small, plan.steps, plan.learning_rate),
-    f"batch 8 x {small}": (large, large_steps, plan.learning_rate),
-    f"batch 8 x {small}, rate x 2.8, warm-up": (large, large_steps, warming_up_to(8**0.5)),
-    f"batch 8 x {small}, rate x 8, warm-up": (large, large_steps, warming_up_to(8)),
-}
-datasets = {
-    size: nbhelpers.training_batches(tokens_train, imdb.y_train, size, seed)
-    for size in (small, large)
-}
-
-
-# %%
-def train_lstm(size, steps, rate):
     keras.utils.set_random_seed(seed)
     with strategy.scope():
-        net = imdb_lstm()
-        net.compile(keras.optimizers.Adam(rate), keras.losses.BinaryCrossentropy(from_logits=True))
-    run = nbhelpers.train(
-        net,
-        datasets[size],
-        steps,
-        steps_per_execution=plan.steps_per_execution,
-        report_every=max(steps // 8, 1),
-    )
-    return net, run
+        net = imdb_lstm(**sizes)
+        net.compile(
+            keras.optimizers.Adam(rate),
+            loss,
+            weighted_metrics=new_metrics(),  # Plain metrics would count the extra rows.
+            steps_per_execution=steps_in_a_call,
+        )
+        net.fit(
+            filled(x_train, size * steps),
+            filled(y_train, size * steps),
+            batch_size=size,
+            epochs=epoch_count,
+            steps_per_epoch=steps,
+            validation_data=whole_validation_batches(size),
+            callbacks=[clock, keras.callbacks.TerminateOnNaN()],
+            verbose=verbose,
+        )
+
+    losses = net.history.history["loss"] + net.history.history["val_loss"]
+    assert np.isfinite(losses).all(), "The loss is not finite. Lower learning_rate."
+    warm_calls = np.subtract(ended, began)[1:]
+    return net, np.median(warm_calls) / steps_in_a_call if len(warm_calls) else None
 
 
-# %% tags=["nbval-ignore-output"]
-main = f"batch {small}"  # The one that we will save.
-nets, runs, scores, curves = {}, {}, {}, {}
-for name, (size, steps, rate) in experiments.items():
-    nets[name], runs[name] = train_lstm(size, steps, rate)
-    scores[name] = nbhelpers.score(nbhelpers.predict(nets[name], tokens_val), y_val)
-    curves[name] = {step * size: loss for step, loss in runs[name].losses.items()}
-    print(f"{name:<36}{steps:>5} updates, validation {scores[name]}")
+# %% [markdown]
+"""
+## Train
 
-# %%
-nbhelpers.plots.lines(curves, "The same examples, four ways", "examples seen", "training loss")
+Watch the validation loss. Once it rises, the network is learning the training reviews by heart, and fewer epochs would give a better model. To try other numbers, run the
+parameters cell and then this one.
+"""
 
-accuracies = {name: result.accuracy for name, result in scores.items()}
-accuracies["always the commoner label"] = max(y_val.mean(), 1 - y_val.mean())
-nbhelpers.plots.bars(accuracies, "Validation accuracy", "fraction correct", digits=3)
+# %% tags=["recipe", "training", "nbval-ignore-output"]
+# Recipe: train.
+history = test = None  # Until this run has finished.
+assert model_name == (model or usual_model), "model has changed. Run again from the network's cell."
+size = batch_size or max(USUAL[model_name]["batch_size"] // replica_count, 1) * replica_count
+assert size % replica_count == 0, (
+    f"batch_size={size} does not divide over {replica_count} replicas."
+)
+assert size <= len(y_train), f"batch_size={size} is more than the {len(y_train):,} examples."
+steps = steps_per_epoch or math.ceil(len(y_train) / size)
+epoch_count, rate = epochs or USUAL[model_name]["epochs"], float(learning_rate)
+used = {"model": model_name, "batch_size": size, "steps_per_epoch": steps, "epochs": epoch_count}
+used |= {"learning_rate": rate, "seed": seed}
+print(used)
 
-# %% tags=["needs-training"]
-reached = accuracies[main]
+net, step_seconds = train(size, steps, epoch_count, rate)
+history = net.history.history
+
+# %% [markdown]
+"""
+The weights mean nothing without the vocabulary that numbered the words, so we save the two together. A model that is below your `min_accuracy` is not saved.
+
+The files go into a subfolder called `draft`. **The notebook's last cell puts them in place**, in `outputs/09_imdb_lstm/sentiment`, so run that collapsed cell too.
+"""
+
+# %% tags=["recipe", "saving"]
+# Recipe: save.
+assert history, "Training did not finish. Run its cell again."
+reached = history["val_accuracy"][-1]
 assert reached >= float(min_accuracy or 0), (
     f"The validation accuracy is {reached:.4f}, which is below min_accuracy={min_accuracy}."
 )
-
-if settings.preset == "quick" and not any(
-    [seed, model, epochs, steps_per_epoch, batch_size, learning_rate]
-):
-    _, at_the_old_rate, at_the_root, _ = (score.loss for score in scores.values())
-    assert at_the_root < at_the_old_rate, (
-        f"The scaled rate should lower the large batch's loss of {at_the_old_rate:.3f}, and gave {at_the_root:.3f}."
-    )
-    print("The square root, with its warm-up, lowered the large batch's validation loss.")
-else:
-    print("Which way wins depends on the settings, so we check that only with this page's own.")
-
-# %% [markdown]
-"""
-The large batch at the old rate learns more slowly per example, because it has had so few updates.
-The square root, with its warm-up, wins most of that back. Multiplying by 8 is less reliable with Adam: it helps
-with some seeds and harms with others. With so few validation reviews, a difference of two or three points is
-noise, so check on your own data. All four ran on the same device, so it was the batch and the rate that
-changed the result.
-
-## Your own sentences, on the CPU
-
-The weights mean nothing without the vocabulary that numbered the words, so the two are saved
-together. We save the first model, as a copy that has no optimizer. The notebook's last cell puts both files in place.
-"""
-
-# %%
-saved = settings.draft / "sentiment"
+saved = folder / "sentiment"
 saved.mkdir(exist_ok=True)
-blueprint = imdb_lstm()
-blueprint.set_weights(nets[main].get_weights())
-blueprint.save(saved / "model.keras")
-(saved / "vocabulary.json").write_text(json.dumps(vocabulary))
-print(sorted(path.name for path in saved.iterdir()))
+net.save(saved / "model.keras")
+(saved / "vocabulary.json").write_text(json.dumps(vocabulary), encoding="utf-8")
+saved_history = history
 
 # %% [markdown]
 """
-Edit the sentences, add as many as you like, and run the cell again. The model has only read whole
-reviews, so it can misjudge a single line, above all one that turns on a "not".
+## Adapt the learning rate to the batch
+
+The tutorial's author measured about 20 times the speed of his desktop GPU. He gave each of the TPU's eight cores a batch of its own, so the TPU's batch was eight times the GPU's.
+You would do the same on Kaggle's eight chips. But an epoch then has an eighth of the updates, so the network learns less from it.
+
+The remedy is to raise the learning rate with the batch. With SGD, multiply it by the same factor, here 8. Adam already evens out the size of its steps, so its usual factor is the
+**square root**, here about 2.8. Large steps from random weights can wreck a model, so we rise to the new rate gradually, which is called a **warm-up**.
+
+We train twice more at eight times the batch, with the same devices and epochs. One run keeps the old rate, and the other follows the rule.
 """
 
-# %% tags=["nbval-ignore-output"]
-sentences = [
+# %% tags=["large-batch", "nbval-ignore-output"]
+assert history, "Training did not finish. Run its cell again."
+large, few_steps = 8 * size, math.ceil(steps / 8)
+warming_up = keras.optimizers.schedules.CosineDecay(
+    rate,
+    warmup_target=math.sqrt(8) * rate,
+    warmup_steps=max(epoch_count * few_steps // 5, 1),
+    decay_steps=1,
+    alpha=1.0,  # No decay: rise to the target, and stay there.
+)
+
+histories = {f"batch {size}": history}
+for name, large_rate in (("the same rate", rate), ("rate x 2.8, warm-up", warming_up)):
+    trial, _ = train(large, few_steps, epoch_count, large_rate, verbose=0)
+    histories[f"batch {large}, {name}"] = trial.history.history
+
+curves = {name: dict(enumerate(each["val_loss"], 1)) for name, each in histories.items()}
+nbhelpers.plots.lines(curves, "The same reviews, three ways", "epoch", "validation loss")
+accuracies = {name: each["val_accuracy"][-1] for name, each in histories.items()}
+accuracies["always the commoner label"] = max(y_val.mean(), 1 - y_val.mean())
+nbhelpers.plots.bars(accuracies, "Validation accuracy", "fraction correct", digits=3)
+
+# %% [markdown]
+"""
+At the old rate, the large batch falls behind, because it has had so few updates. The higher rate wins most of that back. All three ran on the same devices, so when accuracy
+changes on a TPU, look at the batch before you blame the chip.
+
+The rule is a first guess, and not a law. With a few hundred validation reviews, a difference of two or three points is noise. So the next cell checks the claim only for this
+page's own numbers, and you should check it for yours.
+"""
+
+# %% tags=["needs-training"]
+as_on_this_page = {"model": "imdb_lstm_small", "batch_size": 32, "steps_per_epoch": 119}
+as_on_this_page |= {"epochs": 3, "learning_rate": 0.001, "seed": 0}
+if settings.preset == "quick" and used == as_on_this_page:
+    _, at_the_old_rate, at_the_new_rate = (each["val_loss"][-1] for each in histories.values())
+    assert at_the_new_rate < at_the_old_rate, (
+        f"The higher rate should lower the loss of {at_the_old_rate:.3f}, and gave "
+        f"{at_the_new_rate:.3f}. Does the schedule reach the optimizer?"
+    )
+    print("The higher rate, with its warm-up, lowered the large batch's validation loss.")
+
+# %% [markdown]
+"""
+## Predict on a CPU
+
+The tutorial built a second model for this, because the batch size was part of its first. Ours takes any number of reviews. We load it outside the strategy, and inside
+`keras.device("cpu")`. On JAX we first clear the default distribution.
+
+From here on we use only the two saved files, with `words` and `encode`, as a server would. The test score is therefore that of what you would ship.
+"""
+
+# %% tags=["recipe", "loading", "nbval-ignore-output"]
+# Recipe: load on a CPU, and score.
+assert history and history is saved_history, "Train and save the model first."
+keras.distribution.set_distribution(None)
+saved_vocabulary = json.loads((saved / "vocabulary.json").read_text(encoding="utf-8"))
+with keras.device("cpu"):
+    on_cpu = keras.saving.load_model(saved / "model.keras", compile=False)
+    on_cpu.compile(loss=loss, metrics=new_metrics(), jit_compile=False)
+    x_test = encode(test_reviews, saved_vocabulary, on_cpu.input_shape[1])
+    test = on_cpu.evaluate(x_test, test_labels, 500, verbose=0, return_dict=True)
+print(f"Test accuracy on {len(test_labels):,} reviews: {test['accuracy']:.4f}")
+
+# %% [markdown]
+"""
+Now write a review of your own, and run the cell again. The network has only read whole reviews, so it can misjudge a single line, above all one that turns on a "not".
+"""
+
+
+# %% tags=["recipe", "predicting", "nbval-ignore-output"]
+# Recipe: predict from text.
+def chance_of_positive(review):
+    with keras.device("cpu"):
+        logits = on_cpu(encode([review], saved_vocabulary, on_cpu.input_shape[1]))
+        return float(keras.ops.sigmoid(logits)[0, 0])
+
+
+for review in (
     "A wonderful, moving film. The acting is superb and I loved every minute.",
     "The worst film I have seen: a boring, stupid waste of time.",
     "I expected it to be terrible, and it was not.",
-]
-
-keras.distribution.set_distribution(None)
-with keras.device("cpu"):
-    reader = keras.saving.load_model(saved / "model.keras")
-    saved_vocabulary = json.loads((saved / "vocabulary.json").read_text())
-    positive = np.ravel(keras.ops.sigmoid(reader(encode(sentences, saved_vocabulary))))
-for sentence, probability in zip(sentences, positive, strict=True):
-    print(f"{probability:4.0%} positive: {sentence}")
+):
+    print(f"{chance_of_positive(review):4.0%} positive: {review}")
 
 # %% [markdown]
 """
+For the best score on text, start from a pretrained model, as [lesson 22](22_competition.ipynb) does.
+
 ## Exercise
 
 Text that is too large for memory has to be padded in tf.data. `reviews` is a dataset of token
@@ -268,8 +374,10 @@ a TPU compile again and again. Return batches with the one shape `(size, length)
 this lesson does it. `tf.pad` and `tf.ensure_shape` will help.
 """
 
-
 # %% tags=["exercise", "nbval-ignore-output"]
+import tensorflow as tf  # noqa: F401 (for your answer)
+
+
 def fixed_batches(reviews, length, size):
     return reviews.padded_batch(size)
 
@@ -281,6 +389,9 @@ nbhelpers.exercises.check(fixed_batches)
 <details><summary>Solution</summary>
 
 ```python
+import tensorflow as tf
+
+
 def fixed_batches(reviews, length, size):
     def fit_to_length(tokens):
         padded = tf.pad(tokens, [[length, 0]])  # Zeros in front.
@@ -295,37 +406,73 @@ nbhelpers.exercises.check(fixed_batches)
 </details>
 """
 
-# %% [markdown]
+# %% [markdown] tags=["take-away"]
 """
+## Take it with you
+
+The program needs only Keras, JAX and NumPy, which Colab's TPU runtime already has. Begin a new notebook or script with these lines. They connect, and download the
+reviews from the data set's authors.
+
+```python
+import os
+from pathlib import Path
+
+os.environ["KERAS_BACKEND"] = "jax"  # Before Keras is imported.
+
+import keras
+import numpy as np
+
+strategy = keras.distribution.DataParallel()
+replica_count = len(keras.distribution.list_devices())
+
+folder, usual_model = Path(), "imdb_lstm"
+url = "https://ai.stanford.edu/~amaas/data/sentiment/aclImdb_v1.tar.gz"
+download = Path(keras.utils.get_file(origin=url, extract=True))
+
+
+def read(split):
+    files = sorted([*download.glob(f"*/{split}/neg/*"), *download.glob(f"*/{split}/pos/*")])
+    texts = np.array([file.read_text(encoding="utf-8") for file in files], dtype=object)
+    return texts, np.int32([file.parent.name == "pos" for file in files])
+
+
+(reviews, labels), (test_reviews, test_labels) = read("train"), read("test")
+```
+
+Add this lesson's parameters cell, and then the cells that begin with `# Recipe`, in order. Of the first seven parameters, only `seed` is still used. Outside the course there is
+no draft, so saving replaces the files in `sentiment` at once. For text of your own, change what `read` returns.
+
+For TensorFlow, begin with [lesson 1](01_connect.ipynb)'s recipe, which makes `strategy`. Then leave out the two lines above that set `KERAS_BACKEND` and `strategy`, and
+set `replica_count` to `strategy.num_replicas_in_sync`.
+
 ## Takeaways
 
-- Tokenise outside the model, pad to one length, and save the vocabulary with the weights.
-- A larger batch means fewer updates. Scale the learning rate, warm it up, and check the result.
-- Hold the batch fixed when you compare devices.
+- Make tokens outside the model, pad them to one length, and save the vocabulary with the weights.
+- Leave the model's batch size open, and give `fit` whole batches. The same model then predicts on a CPU.
+- A larger batch means fewer updates. Raise the learning rate, warm it up, and check the result.
 
 Next: [10. Preflight a model](10_preflight.ipynb).
 """
 
 # %% tags=["bookkeeping", "nbval-ignore-output"]
 # Bookkeeping: put this run's files in place, and its figures in results.json.
-test = nbhelpers.score(nbhelpers.predict(nets[main], encode(imdb.x_test, vocabulary)), imdb.y_test)
-with keras.device("cpu"):
-    reloaded_logits = nbhelpers.predict(reader, encode(imdb.x_test, saved_vocabulary), 100)
-reloaded_accuracy = nbhelpers.score(reloaded_logits, imdb.y_test).accuracy
-assert abs(reloaded_accuracy - test.accuracy) < 0.02, (
-    f"The saved model scores {reloaded_accuracy:.3f}, and the trained one {test.accuracy:.3f}."
-)
-
+assert test, "The model that was trained last has not been scored. Run the cells after training."
 results = nbhelpers.save_results(
     settings,
-    plan,
-    imdb,
-    test,
-    validation_loss=scores[main].loss,
-    validation_accuracy=scores[main].accuracy,
-    steps=nets[main].optimizer.iterations.numpy(),
-    examples_per_second=max(run.examples_per_second or 0 for run in runs.values()) or None,
-    history=runs[main],
+    **used,
+    steps_per_execution=net.steps_per_execution,
+    replicas=replica_count,
+    data=imdb.label,
+    train_examples=len(y_train),
+    optimizer=type(net.optimizer).__name__,
+    steps=net.optimizer.iterations.numpy(),
+    history=history,
+    validation_loss=history["val_loss"][-1],
+    validation_accuracy=history["val_accuracy"][-1],
+    test_loss=test["loss"],
+    test_accuracy=test["accuracy"],
+    test_examples=len(test_labels),
+    reloaded_accuracy=test["accuracy"],  # The test set is scored from the saved files.
+    examples_per_second=step_seconds and size / step_seconds,
     accuracies=accuracies,
-    reloaded_accuracy=reloaded_accuracy,
 )
