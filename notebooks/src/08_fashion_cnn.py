@@ -163,7 +163,7 @@ A TPU compiles a step for one shape, so the last batch must not be short. `fille
 That does no harm to training, but a score must count each example once. So the extra validation rows get a **sample weight** of 0,
 and the real ones a little more than 1 to make up for them. [Lesson 3](03_keras_fit.ipynb) shows why.
 
-`compiled` is what replaces `keras_to_tpu_model`. `train` calls `fit`, and returns the time of a typical step. It leaves out the
+The function `compiled` is what replaces `keras_to_tpu_model`. The function `train` calls `fit`, and returns the time of a typical step. It leaves out the
 first call to the device, because that one includes compiling.
 
 We pass NumPy arrays, which need no TensorFlow, and take one step in each call. To raise `steps_per_execution` on TensorFlow's TPU, pass
@@ -289,8 +289,9 @@ A comparison is fair when one thing changes at a time. So we make two short runs
 
 # %% tags=["trials"]
 assert history, "Training did not finish. Run its cell again."
+compared, reports = net, None  # The estimates below belong to these runs.
 large = 1024 // replica_count * replica_count
-calls = 4 if settings.device == "cpu" else 50
+calls = 3 if settings.device == "cpu" else 50
 trials, speeds = {}, {f"batch {size}, as trained": step_seconds and size / step_seconds}
 for policy in ("float32", "mixed_bfloat16"):
     keras.config.set_dtype_policy(policy)  # Before the model is built.
@@ -302,7 +303,7 @@ for policy in ("float32", "mixed_bfloat16"):
 # %% [markdown]
 """
 The chart puts your three runs beside two that were made on a real TPU. Those are the figures of
-[TensorFlow's TPU guide](https://www.tensorflow.org/guide/tpu), for another CNN on pictures of the same size. On a v2-8 its batch of 200 took 24 ms with one step in a
+[TensorFlow's TPU guide](https://www.tensorflow.org/guide/tpu), for another CNN on pictures of the same size. On eight cores, its batch of 200 took 24 ms with one step in a
 call, and 10 ms with 50. A hatched bar differs from your runs in more than its device, so it gives only the scale.
 
 To compare devices yourself, set `preset` to `"full"`, and run the lesson on each with its own `output_dir`, such as `runs/gpu` and `runs/tpu`.
@@ -311,8 +312,8 @@ Then set `compare_with` to `runs`. In Colab, keep that folder on Drive, because 
 
 # %% tags=["chart", "nbval-ignore-output"]
 published = {
-    "TensorFlow's guide: v2-8, 1 step a call": 200 / 0.024,
-    "TensorFlow's guide: v2-8, 50 steps a call": 200 / 0.010,
+    "TensorFlow's guide: a TPU, 1 step a call": 200 / 0.024,
+    "TensorFlow's guide: a TPU, 50 steps a call": 200 / 0.010,
 }
 this_run = used | {"backend": settings.backend, "optimizer": type(net.optimizer).__name__}
 this_run |= {"data": fashion.label, "train_examples": len(y_train), "epochs": len(history["loss"])}
@@ -329,8 +330,8 @@ nbhelpers.plots.bars(bars | published, "Training speed", "examples a second", fl
 
 # %% [markdown]
 """
-A CPU is kept busy by a small batch already, and most CPUs only emulate bfloat16, slowly. So its bars do not tell you what a TPU would
-do. **Preflight** can estimate that without a chip, from the operations in the step. It is this course's own tool, and [lesson 10](10_preflight.ipynb)
+A larger batch shares each step's fixed cost among more examples, on any device. But most CPUs only emulate bfloat16, slowly, so their last bar does not tell you
+what a TPU would do. **Preflight** can estimate that without a chip, from the operations in the step. It is this course's own tool, and [lesson 10](10_preflight.ipynb)
 explains it.
 
 We ask it about the same three runs, on your TPU or else on Colab's v5e chip. TensorFlow's build for TPUs cannot make the estimate, and the chart
@@ -350,10 +351,10 @@ nbhelpers.plots.bars(estimates, title, "examples a second", missing="no estimate
 
 # %% [markdown]
 """
-bfloat16 gains because moving the layers' outputs through the chip's memory is much of a step, and they are now half the size. To train with it, set the
+On a TPU, moving the layers' outputs through the chip's memory is much of a step. bfloat16 would gain by halving their size. To train with it, set the
 policy before the training cell.
 
-These estimates leave out the input and the calls from Python, which cost so small a network more than its arithmetic does. Expect a real run to be
+These estimates leave out the input and the calls from Python, which weigh most on a small network. Expect a real run to be
 several times slower. In 2018 [Ceshine Lee found](https://medium.com/the-artificial-impostor/keras-for-tpus-on-google-colaboratory-free-7c00961fed69) that the
 full network trained only about twice as fast on Colab's TPU as on its GPU.
 
@@ -488,7 +489,7 @@ Next: [9. An LSTM for IMDB reviews](09_imdb_lstm.ipynb).
 
 # %% tags=["bookkeeping", "nbval-ignore-output"]
 # Bookkeeping: put this run's files in place, and its figures in results.json.
-assert test, "The model that was trained last has not been scored. Run the cells after training."
+assert test and reports and compared is net, "Run every cell after the training cell first."
 with strategy.scope():
     on_training = net.predict(filled(x_train, size), size, verbose=0)[: len(y_train)]
 activation_mib, estimated_step_ms = dict.fromkeys(trials), dict.fromkeys(trials)

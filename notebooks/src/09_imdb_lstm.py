@@ -17,7 +17,7 @@ If you have the old code, this is what to change.
 | Layers from `tensorflow.python.keras` | `keras.layers` |
 | `tf.train.RMSPropOptimizer` | Any of `keras.optimizers`. We use Adam |
 | `Input(..., batch_size=128)`, and a second model for predicting | One model with an open batch size. Give `fit` whole batches instead |
-| A batch of `128 * 8`, for eight cores | Count the devices, since Colab's TPU now has one |
+| A batch of `128 * 8`, for eight cores | Count the devices, since Colab's TPU is a single chip |
 
 The cells that begin with `# Recipe` add up to a program of your own, which you can take away at the end.
 """
@@ -163,7 +163,7 @@ print("'Not a bad film' in 8 tokens:", encode(["Not a bad film"], vocabulary, 8)
 The number of rows is part of the shape too, so the last batch must not be short. As in [lesson 8](08_fashion_cnn.ipynb), `filled` tops an array up with its own first rows.
 The extra validation rows get a **sample weight** of 0, and the real ones a little more than 1, so that the score stays exact.
 
-`train` is what replaces `keras_to_tpu_model`. It builds and compiles in the scope, and calls `fit`. It also times a typical step, leaving out the first call to the device,
+The function `train` is what replaces `keras_to_tpu_model`. It builds and compiles in the scope, and calls `fit`. It also times a typical step, leaving out the first call to the device,
 which includes compiling.
 
 We pass NumPy arrays, which need no TensorFlow, and take one step in each call. To raise `steps_per_execution` on TensorFlow's TPU, pass
@@ -293,11 +293,8 @@ for name, large_rate in (("the same rate", rate), ("rate x 2.8, warm-up", warmin
     trial, _ = train(large, few_steps, epoch_count, large_rate, verbose=0)
     histories[f"batch {large}, {name}"] = trial.history.history
 
-curves = {name: dict(enumerate(each["val_loss"], 1)) for name, each in histories.items()}
-nbhelpers.plots.lines(curves, "The same reviews, three ways", "epoch", "validation loss")
-accuracies = {name: each["val_accuracy"][-1] for name, each in histories.items()}
-accuracies["always the commoner label"] = max(y_val.mean(), 1 - y_val.mean())
-nbhelpers.plots.bars(accuracies, "Validation accuracy", "fraction correct", digits=3)
+curves = {name: dict(enumerate(each["val_accuracy"], 1)) for name, each in histories.items()}
+nbhelpers.plots.lines(curves, "The same reviews, three ways", "epoch", "validation accuracy")
 
 # %% [markdown]
 """
@@ -312,12 +309,12 @@ page's own numbers, and you should check it for yours.
 as_on_this_page = {"model": "imdb_lstm_small", "batch_size": 32, "steps_per_epoch": 119}
 as_on_this_page |= {"epochs": 3, "learning_rate": 0.001, "seed": 0}
 if settings.preset == "quick" and used == as_on_this_page:
-    _, at_the_old_rate, at_the_new_rate = (each["val_loss"][-1] for each in histories.values())
-    assert at_the_new_rate < at_the_old_rate, (
-        f"The higher rate should lower the loss of {at_the_old_rate:.3f}, and gave "
+    _, at_the_old_rate, at_the_new_rate = (curve[epoch_count] for curve in curves.values())
+    assert at_the_new_rate > at_the_old_rate, (
+        f"The higher rate should beat an accuracy of {at_the_old_rate:.3f}, and gave "
         f"{at_the_new_rate:.3f}. Does the schedule reach the optimizer?"
     )
-    print("The higher rate, with its warm-up, lowered the large batch's validation loss.")
+    print("The higher rate, with its warm-up, raised the large batch's validation accuracy.")
 
 # %% [markdown]
 """
@@ -456,7 +453,9 @@ Next: [10. Preflight a model](10_preflight.ipynb).
 
 # %% tags=["bookkeeping", "nbval-ignore-output"]
 # Bookkeeping: put this run's files in place, and its figures in results.json.
-assert test, "The model that was trained last has not been scored. Run the cells after training."
+assert test and history in histories.values(), "Run every cell after the training cell first."
+accuracies = {name: each["val_accuracy"][-1] for name, each in histories.items()}
+accuracies["always the commoner label"] = max(y_val.mean(), 1 - y_val.mean())
 results = nbhelpers.save_results(
     settings,
     **used,
