@@ -109,8 +109,8 @@ def scale(pictures):
 
 order = np.random.default_rng(0).permutation(len(labels))  # One split, whatever the seed.
 held_out, kept = np.split(order, [len(order) // 10])
-x_train, y_train = scale(images[kept]), labels[kept]
-x_val, y_val = scale(images[held_out]), labels[held_out]
+x_train, y_train = scale(images[kept]), np.int32(labels[kept])
+x_val, y_val = scale(images[held_out]), np.int32(labels[held_out])
 print(f"{len(y_train):,} images to train on, and {len(y_val):,} for validation")
 
 # %% [markdown]

@@ -298,7 +298,7 @@ nbhelpers.plots.lines(curves, "The same reviews, three ways", "epoch", "validati
 
 # %% [markdown]
 """
-At the old rate, the large batch falls behind, because it has had so few updates. The higher rate wins most of that back. All three ran on the same devices, so when accuracy
+At the old rate, the large batch falls behind in the first epochs, because it has had so few updates. The higher rate wins most of that back. All three ran on the same devices, so when accuracy
 changes on a TPU, look at the batch before you blame the chip.
 
 The rule is a first guess, and not a law. With a few hundred validation reviews, a difference of two or three points is noise. So the next cell checks the claim only for this
@@ -424,7 +424,7 @@ replica_count = len(keras.distribution.list_devices())
 
 folder, usual_model = Path(), "imdb_lstm"
 url = "https://ai.stanford.edu/~amaas/data/sentiment/aclImdb_v1.tar.gz"
-download = Path(keras.utils.get_file(origin=url, extract=True))
+download = Path(keras.utils.get_file("aclImdb_v1.tar.gz", url, extract=True))
 
 
 def read(split):
