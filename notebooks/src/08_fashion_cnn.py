@@ -291,7 +291,7 @@ A comparison is fair when one thing changes at a time. So we make two short runs
 assert history, "Training did not finish. Run its cell again."
 compared, reports = net, None  # The estimates below belong to these runs.
 large = 1024 // replica_count * replica_count
-calls = 3 if settings.device == "cpu" else 50
+calls = 3 if settings.device == "cpu" else max(steps // steps_in_a_call, 3)
 trials, speeds = {}, {f"batch {size}, as trained": step_seconds and size / step_seconds}
 for policy in ("float32", "mixed_bfloat16"):
     keras.config.set_dtype_policy(policy)  # Before the model is built.
