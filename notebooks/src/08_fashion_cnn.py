@@ -355,7 +355,7 @@ On a TPU, moving the layers' outputs through the chip's memory is much of a step
 policy before the training cell.
 
 These estimates leave out the input and the calls from Python, which weigh most on a small network. Expect a real run to be
-several times slower. In 2018 [Ceshine Lee found](https://medium.com/the-artificial-impostor/keras-for-tpus-on-google-colaboratory-free-7c00961fed69) that the
+much slower. In 2018 [Ceshine Lee found](https://medium.com/the-artificial-impostor/keras-for-tpus-on-google-colaboratory-free-7c00961fed69) that the
 full network trained only about twice as fast on Colab's TPU as on its GPU.
 
 Does the rounding change the answers? We give the trained weights to the two trial models, and ask both about the validation images. Rounding can only tip a near
