@@ -95,6 +95,7 @@ def load_images(
     label_column: str | None = None,
     splits: Any = None,
     need_validation: bool = False,
+    group_column: str | None = None,
 ) -> ImageSet:
     """Stage `data` in `folder`: a TFDS name, a folder, TFRecords, an .npz or `load_data`'s result.
 
@@ -102,7 +103,12 @@ def load_images(
     `id_column` and `label_column`, and `splits`, as in "train=a, test=b", then settle it.
     Without labelled validation or test images, a fifth of each class is held out for validation;
     with `need_validation`, also when only test images are labelled.
+
+    `group_column` says which images belong together, such as one patient's: a table's column,
+    "folder" for the folder that holds each image, or "none" if there are no groups.
     """
+    if group_column and group_column != "none":
+        raise DataError("Whole groups cannot be held out. Keep each in one split, with splits.")
     require("image_size", image_size, optional(IMAGE_SIZE))
     require("seed", seed, SEED)
     label, folder = data.label if isinstance(data, Data) else os.fspath(data), Path(folder)
