@@ -4,170 +4,122 @@ import os
 import re
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
-from pathlib import PurePosixPath
-from typing import NamedTuple
+from pathlib import Path
 
-from nbhelpers._errors import DataError, suggestion
-from nbhelpers.images.items import Item, Source, absent, listing
-from nbhelpers.images.tree import Parts, Tree, folder_text, text
-from nbhelpers.images.vocabulary import is_only_a_split, refuse_rivals, split_of, words
+from nbhelpers._errors import DataError
+from nbhelpers.images.items import USE_SPLITS, Item, Source, absent, listing, split_of, text
 
-IMAGE_WORDS = {"images", "image", "imgs", "img", "jpegimages", "inputs"}
-MASK_WORDS = {"masks", "labels", "annotations", "segmentations", "trimaps", "gt"}
-MASK_SUFFIX = re.compile(r"[_ -]mask(_\d+)?(?=\.\w+$)", re.IGNORECASE)
-UNLABELLED_NAMES = {"pred", "predict", "prediction", "unlabeled", "unlabelled"}
-ALL_ARE_CLASSES = 'If they really are classes, say so with splits="train=."'
+Parts = tuple[str, ...]  # A path under `data`, as its names.
+CLUTTER = re.compile(r"(?i)\..*|__macosx|thumbs\.db|desktop\.ini|@eadir")
+IMAGE_FILE = re.compile(r"(?i).*\.(jpe?g|jfif|png|bmp|gif|tiff?|webp|p[pgb]m)|[^.]*(?<!-of-\d{5})")
+NO_CLASS = re.compile(r"(?i)(.*[_ -])?(masks|labels|annotations)|images|pred|unlabell?ed")
+MASK_SUFFIX = re.compile(r"(?i)[_ -]mask(_\d+)?(?=\.\w+$)")
 
 
-class Place(NamedTuple):
-    """A folder that holds one split: in class folders, or else all of the class `label`."""
+class Tree:
+    """The files under a folder, listed once."""
 
-    split: str
-    label: str | None = None
+    def __init__(self, root: Path, leave_out: Path) -> None:
+        self.root = root
+        self.files = dict(_walk(root, {root.resolve(), leave_out.resolve()}))
+        self.images = [file for file in self.files if IMAGE_FILE.fullmatch(file[-1])]
+        self.subfolders: dict[Parts, list[Parts]] = {(): []}  # Those with images, at any depth.
+        for folder in sorted({file[:end] for file in self.images for end in range(1, len(file))}):
+            self.subfolders[folder] = []
+            self.subfolders[folder[:-1]].append(folder)
 
+    def unwrapped(self, folder: Parts = ()) -> Parts:
+        """Unzipping often adds a folder around everything."""
+        inner = self.subfolders[folder]
+        is_a_wrapper = len(inner) == 1 and self.subfolders[inner[0]]
+        return self.unwrapped(inner[0]) if is_a_wrapper else folder
 
-def read_folders(tree: Tree, splits: dict[str, str]) -> Source:
-    places = named_places(tree, splits) if splits else _found_places(tree)
-    homes = {folder: tree.unwrapped(folder) for folder in places}
-    training = [homes[folder] for folder, place in places.items() if place.split == "train"]
-    class_folders = [each for home in training for each in tree.subfolders[home]]
-    classes = {text(each[-1]).casefold() for each in class_folders}
-    tests = (folder for folder, place in places.items() if place.split == "test")
-    wrappers = {folder for folder in tests if _only_wraps(tree.subfolders[homes[folder]], classes)}
-    masks, notes = set(), []
-    if not splits:
-        refuse_rivals(folder[-1] for folder in places if folder)
-        _refuse_masks(tree, class_folders)
-        images = {text(*file) for file in tree.images}
-        suffixed = filter(MASK_SUFFIX.search, images)  # Such as 1_mask.png, beside 1.png.
-        masks = {name for name in suffixed if MASK_SUFFIX.sub("", name) in images}
-        if merged := [text(*each) for each in class_folders if len(tree.subfolders[each]) > 1]:
-            advice = 'To make their subfolders the classes, set splits="train=*".'
-            notes = [f"{listing(merged)} were each read as one class. {advice}"]
-
-    def items() -> Iterator[Item]:
-        for file in (file for file in tree.files if text(*file) not in masks):
-            if (folder := place_of(file, places)) is None:
-                yield Item(text(*file), "train", None, tree.path(file), "")
-                continue
-            (split, label), home = places[folder], homes[folder]
-            in_class_folder = file[: len(home)] == home and len(file) > len(home) + 1
-            if label is None and in_class_folder and folder not in wrappers:
-                label = text(file[len(home)])
-            yield Item(text(*file), split, label, tree.path(file), folder_text(folder))
-
-    skipped = dict.fromkeys(sorted(masks), "it is another image's mask")
-    for file in (file for file in tree.files if file[-1].lower().endswith((".xlsx", ".xls"))):
-        skipped[text(*file)] = "if it holds the labels, save it as CSV UTF-8"
-    return Source(items, skipped=skipped, notes=notes)
+    def matching(self, place: str) -> list[Parts]:
+        wanted = Path(text(os.path.relpath(self.root / place, self.root))).parts
+        as_deep = (folder for folder in self.subfolders if len(folder) == len(wanted))
+        found = [each for each in as_deep if each == wanted or all(map(fnmatchcase, each, wanted))]
+        if not found:
+            raise absent(place, ["/".join(each) or "." for each in self.subfolders], "splits")
+        return found
 
 
-def place_of(file: Parts, places: dict[Parts, Place]) -> Parts | None:
-    """The innermost of the places that hold a file."""
-    folders = (file[:depth] for depth in reversed(range(len(file))))
-    return next((folder for folder in folders if folder in places), None)
+def _walk(folder: Path, visited: set[Path]) -> Iterator[tuple[Parts, Path]]:
+    """Links are followed, unless they lead back up."""
+    for entry in sorted(os.scandir(folder), key=lambda entry: _natural_order(entry.name)):
+        name, path = text(entry.name), folder / entry.name
+        if CLUTTER.fullmatch(name):
+            continue
+        if not entry.is_dir():
+            yield (name,), path
+        elif path.resolve() not in visited:
+            for parts, file in _walk(path, visited | {path.resolve()}):
+                yield (name, *parts), file
 
 
-def named_places(tree: Tree, splits: dict[str, str]) -> dict[Parts, Place]:
-    places = {}
-    for pattern, split in splits.items():
-        relative = os.path.relpath(pattern, tree.root) if os.path.isabs(pattern) else pattern
-        wanted = PurePosixPath(text(relative)).parts
-        if not (found := [folder for folder in tree.subfolders if _matches(folder, wanted)]):
-            known = [text(*folder) for folder in tree.subfolders if folder]
-            raise absent(f"{tree.root} has no folder", pattern, known, "splits")
-        for folder in found:
-            class_comes_first = wanted[-2:-1] == ("*",) and not tree.subfolders[folder]
-            places[folder] = Place(split, text(folder[-2]) if class_comes_first else None)
-    return places
+def _natural_order(name: str) -> tuple[list[int | str], str]:
+    """2.png before 10.png."""
+    parts = re.split(r"([0-9]+)", text(name))
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)], name
 
 
-def _matches(folder: Parts, pattern: Parts) -> bool:
-    pairs = zip(map(text, folder), pattern, strict=False)
-    return len(folder) == len(pattern) and all(a == b or fnmatchcase(a, b) for a, b in pairs)
+def innermost(file: Parts, folders: dict[Parts, str]) -> Parts | None:
+    return next((file[:end] for end in reversed(range(len(file))) if file[:end] in folders), None)
 
 
-def _found_places(tree: Tree) -> dict[Parts, Place]:
+def read_folders(tree: Tree, told: dict[str, str], may_nest: bool) -> Source:
+    splits = told or _usual_splits(tree, may_nest)
+    place_of = {folder: place for place in splits for folder in tree.matching(place)}
+    items, skipped = [], {}
+    for file, path in tree.files.items():
+        name, folder = "/".join(file), innermost(file, place_of)
+        unmasked = (*file[:-1], MASK_SUFFIX.sub("", file[-1]))
+        if folder is None or (not told and unmasked != file and unmasked in tree.files):
+            skipped[name] = "it is in no split" if folder is None else "it is another image's mask"
+            continue
+        place, home = place_of[folder], tree.unwrapped(folder)
+        class_is_above = Path(place).parent.name == "*" and not tree.subfolders[folder]
+        depth = len(folder) - 2 if class_is_above else len(home)
+        label = file[depth] if depth < len(file) - 1 and file[: len(home)] == home else None
+        if (
+            splits[place] == "test"
+            and label in ("test", "unknown")
+            and not tree.subfolders[home][1:]
+        ):
+            label = None  # Keras's own loaders need such a folder around unlabelled images.
+        groups = {"folder": "/".join(file[:depth] + file[depth + 1 : -1])}
+        items.append(Item(name, splits[place], label, path, f"{place}/", groups))
+    return Source(lambda: items, skipped)
+
+
+def _usual_splits(tree: Tree, may_nest: bool) -> dict[str, str]:
+    """Class folders, at the top or else in one folder for each split."""
     top = tree.unwrapped()
-    folders = tree.subfolders[top]
-    names = listing(map(folder_text, folders))
-    named = {folder: split for folder in folders if (split := split_of(folder[-1]))}
-    only_splits = sum(is_only_a_split(folder[-1]) for folder in named)
-    # A class may be called "train", so a training split must have class folders of its own.
-    if any(split == "train" and tree.subfolders[folder] for folder, split in named.items()):
-        if not _splits_within(tree, list(named)):
-            return {folder: Place(split) for folder, split in named.items()}
-    elif len(set(named.values())) > 1 and (len(named) == len(folders) or only_splits > 1):
+    found = {folder: split_of(folder[-1]) for folder in tree.subfolders[top]}
+    # A class may be called "train", so a training split has class folders of its own.
+    has_splits = any(split == "train" and tree.subfolders[each] for each, split in found.items())
+    one_each = None not in found.values() and len(set(found.values())) == len(found)
+    has_held_out = "validation" in found.values() or "test" in found.values()
+    if (has_splits and not one_each) or (has_held_out and not has_splits):
         raise DataError(
-            f"{names} look like splits, but nothing labels the training images. Name a CSV or TSV "
-            f"file with labels, or give each class a folder. {ALL_ARE_CLASSES}"
+            f"{listing(map('/'.join, found))} are not one folder of classes for each split. "
+            f'{USE_SPLITS} "train=." makes them the classes, and labels names a table of classes.'
         )
-    if not (within := _splits_within(tree, folders)):
-        _refuse_doubtful_classes(tree, folders, text(*top) or ".")
-        return {top: Place("train")}
-    if any(len(tree.subfolders[inner]) > 1 for inner in within):
-        raise DataError(f"{names} each look like a whole data set. Set data to one of them.")
-    trained = {inner[:-1] for inner, place in within.items() if place.split == "train"}
-    if lacking := [folder_text(folder) for folder in folders if folder not in trained]:
-        raise DataError(f"{listing(lacking)} has no train folder. Add one, or set splits.")
-    return within
+    found = found if has_splits else {top: "train"}
+    for home in map(tree.unwrapped, found):
+        _refuse_doubtful_classes(tree, home, may_nest)
+    return {"/".join(folder) or ".": split for folder, split in found.items() if split}
 
 
-def _refuse_doubtful_classes(tree: Tree, folders: list[Parts], top: str) -> None:
-    inner = {each: {sub[-1] for sub in tree.subfolders[tree.unwrapped(each)]} for each in folders}
-    names, outer = listing(map(folder_text, folders)), {folder[-1] for folder in folders}
-    below = f"{top}/*".removeprefix("./")
-    if len(inner) > 1 and len(shared := sorted(set.intersection(*inner.values()))) > 1:
+def _refuse_doubtful_classes(tree: Tree, home: Parts, may_nest: bool) -> None:
+    classes, above = tree.subfolders[home], "/".join(home) or "."
+    inner = sorted({each[-1] for folder in classes for each in tree.subfolders[folder]})
+    are_groups = may_nest and len(inner) > len(classes) and not any(map(split_of, inner))
+    if inner and not are_groups:
         raise DataError(
-            f"Each of {names} holds {listing(shared)}, so either level could be the classes. Set "
-            f'splits="train={top}" for the outer, "train={below}" for the inner, or '
-            f'"train={below}/{shared[0]}" for one part of each. splits can also name a test folder.'
+            f"The folders in {above} hold folders too: {listing(inner)}. For the outer ones as "
+            f'classes, set splits="train={above}", and for the inner, "train={above}/*". For '
+            f'splits in each class, write "train={above}/*/a, test={above}/*/b". If the other '
+            'folders are groups, such as patients, set group_column="folder", or else "none".'
         )
-    for folder, parts in inner.items():
-        split = split_of(folder[-1]) if is_only_a_split(folder[-1]) else None
-        split = "test" if folder[-1].lower() in UNLABELLED_NAMES else split
-        if split == "test" or (split and parts):
-            raise DataError(
-                f"{folder_text(folder)} could be a class or the {split} split, among {names}. Set "
-                f'splits="train={top}", adding ", {split}={text(*folder)}" if it is a split.'
-            )
-        if len(parts & outer) > 1 or sum(map(is_only_a_split, parts)) > 1:
-            raise DataError(
-                f"{folder_text(folder)} holds {listing(sorted(parts))}, so among {names} it looks "
-                f"like a whole data set. Set data to it, or move it away. {ALL_ARE_CLASSES}"
-            )
-
-
-def _splits_within(tree: Tree, folders: list[Parts]) -> dict[Parts, Place]:
-    """The split folders one level down, as in cat/train, if any class has two."""
-    below = (sub for each in folders for sub in tree.subfolders[each] if is_only_a_split(sub[-1]))
-    within = {inner: Place(split_of(inner[-1]) or "", text(inner[-2])) for inner in below}
-    held_out = {place.label for place in within.values() if place.split != "train"}
-    trained = {place.label for place in within.values() if place.split == "train"}
-    return within if held_out & trained else {}
-
-
-def _only_wraps(subfolders: list[Parts], classes: set[str]) -> bool:
-    """Whether a test folder's one subfolder, such as test/unknown, is no class, even misspelt."""
-    name = text(subfolders[0][-1]).casefold() if len(subfolders) == 1 else ""
-    is_a_class = name in classes or (suggestion(name, classes) and not is_only_a_split(name))
-    return bool(name) and not is_a_class
-
-
-def _refuse_masks(tree: Tree, class_folders: list[Parts]) -> None:
-    """Folders such as masks or cat_masks, at any depth. But "mask" may be a class."""
-    classes = {folder: words(folder[-1]) for folder in class_folders}
-    names = set(map(tuple, classes.values()))
-    with_images = {file[:depth] for file in tree.images for depth in range(1, len(file))}
-    for folder in sorted(with_images):
-        *first, last = words(folder[-1]) or [""]
-        if folder in classes:
-            is_a_part = last in IMAGE_WORDS | MASK_WORDS and (not first or tuple(first) in names)
-        else:
-            in_a_class = any(folder[:depth] in classes for depth in range(len(folder)))
-            is_a_part = in_a_class and last in MASK_WORDS | {"mask"}
-        if is_a_part:
-            raise DataError(
-                f"{folder_text(folder)} suggests images and their masks, and not classes. Lesson "
-                "14 shows what to replace for masks. Or name the folders to read with splits."
-            )
+    for folder in (folder for folder in classes if NO_CLASS.fullmatch(folder[-1])):
+        raise DataError(f"{'/'.join(folder)} may not be a class. Move it away. {USE_SPLITS}")

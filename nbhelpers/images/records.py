@@ -5,12 +5,9 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
-
-from nbhelpers.data.batches import padding_weights, scaled
 
 SHARD_BYTES = 100 * 2**20
 SHUFFLE_BYTES = 64 * 2**20
@@ -25,20 +22,22 @@ class Shards:
     files: tuple[str, ...]
     image_shape: tuple[int, ...]
 
-    def _parse(self, records: Any) -> tuple[Any, Any]:
+    def _parse(self, records: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         parsed = tf.io.parse_example(records, FEATURES)
         pixels = tf.io.decode_raw(parsed["image"], tf.uint8)
         images = tf.reshape(pixels, (*records.shape, *self.image_shape))
         return images, tf.cast(parsed["label"], tf.int32)
 
-    def examples(self) -> Any:
+    def examples(self) -> tf.data.Dataset:
         """Each (uint8 image, label) once, in the order written."""
         return tf.data.TFRecordDataset(list(self.files)).map(self._parse)
 
     def count(self) -> int:
         return int(tf.data.TFRecordDataset(list(self.files)).reduce(0, lambda n, _: n + 1))
 
-    def training_batches(self, batch_size: int, seed: int = 0, start_step: int = 0) -> Any:
+    def training_batches(
+        self, batch_size: int, seed: int = 0, start_step: int = 0
+    ) -> tf.data.Dataset:
         """Endless shuffled batches with pixels from 0 to 1, beginning with batch `start_step`.
 
         A pass's order depends on the seed and its number alone, so resuming rereads part of one.
@@ -46,7 +45,7 @@ class Shards:
         buffer = min(10_000, max(SHUFFLE_BYTES // math.prod(self.image_shape), 1))
         first_pass, into_pass = divmod(start_step * batch_size, self.count() if start_step else 1)
 
-        def records_of_pass(number: Any) -> Any:
+        def records_of_pass(number: tf.Tensor) -> tf.data.Dataset:
             files = tf.data.Dataset.from_tensor_slices(list(self.files))
             files = _shuffled(files, len(self.files), seed, number)
             records = files.interleave(tf.data.TFRecordDataset, cycle_length=4)
@@ -58,29 +57,48 @@ class Shards:
             .skip(into_pass)  # Before parsing, so that catching up only costs the reading.
             .batch(batch_size, drop_remainder=True)
             .map(self._parse)
-            .map(lambda images, labels: (scaled(images), labels))
+            .map(_scaled)
             .repeat()  # Already endless, but fit() keeps the batch static only if it can tell.
             .prefetch(2)
         )
 
-    def evaluation_batches(self, batch_size: int) -> Any:
-        """As `nbhelpers.evaluation_batches`: whole batches, padded with rows of weight 0."""
-        weights = tf.data.Dataset.from_tensor_slices(padding_weights(self.count(), batch_size))
+    def evaluation_batches(self, batch_size: int) -> tf.data.Dataset:
+        """Whole (image, label, weight) batches for `weighted_metrics`. Padding has weight 0."""
+        count = self.count()
+        rows = np.arange(count + -count % batch_size)
+        # Their mean is 1, because Keras divides a weighted loss by the number of rows.
+        weights = np.where(rows < count, len(rows) / count, 0).astype(np.float32)
         records = tf.data.TFRecordDataset(list(self.files)).repeat()
+        return (
+            tf.data.Dataset.zip(records, tf.data.Dataset.from_tensor_slices(weights))
+            .batch(batch_size, drop_remainder=True)
+            .map(lambda batch, weight: (*_scaled(*self._parse(batch)), weight))
+            .prefetch(2)
+        )
 
-        def parsed(batch: Any, weight: Any) -> Any:
-            images, labels = self._parse(batch)
-            return scaled(images), labels, weight
 
-        batches = tf.data.Dataset.zip(records, weights).batch(batch_size, drop_remainder=True)
-        return batches.map(parsed).prefetch(2)
+@dataclass(frozen=True)
+class Split(Shards):
+    names: tuple[str, ...]
+    labels: np.ndarray  # -1 for an image without a label.
+
+    @property
+    def labelled(self) -> bool:
+        return bool(np.all(self.labels >= 0))
+
+    def count(self) -> int:
+        return len(self.names)
 
 
-def _shuffled(strings: Any, buffer: int, seed: int, number: Any) -> Any:
+def _scaled(images: tf.Tensor, labels: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    return tf.cast(images, tf.float32) * (1 / 255), labels
+
+
+def _shuffled(strings: tf.data.Dataset, size: int, seed: int, number: tf.Tensor) -> tf.data.Dataset:
     """`Dataset.shuffle` mixes in TensorFlow's global seed, which a resumed run may lack."""
     shuffled = tf.raw_ops.ShuffleDataset(
         input_dataset=tf.data.experimental.to_variant(strings),
-        buffer_size=buffer,
+        buffer_size=size,
         seed=seed,
         seed2=number + 1,  # Two zeros would ask for a random order.
         reshuffle_each_iteration=False,

@@ -1,100 +1,112 @@
 """Which reader `data` calls for."""
 
-import contextlib
-import glob
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+
+import tensorflow as tf
 
 from nbhelpers._errors import DataError, ParameterError
 from nbhelpers.data.datasets import Data, load_tfds
 from nbhelpers.images.arrays import read_npz
-from nbhelpers.images.folders import read_folders
-from nbhelpers.images.items import Item, Options, Source, absent, listing
-from nbhelpers.images.labelled import Competition, find_sample
-from nbhelpers.images.tables import TABLE_FILE
-from nbhelpers.images.tfrecords import bucket_files, read_records
-from nbhelpers.images.tree import Tree, looks_like_image, text
-from nbhelpers.images.vocabulary import split_of
+from nbhelpers.images.folders import Parts, Tree, read_folders
+from nbhelpers.images.items import (
+    SPLIT_OF_WORD,
+    USE_SPLITS,
+    Item,
+    Options,
+    Source,
+    absent,
+    listing,
+    split_of,
+)
+from nbhelpers.images.labelled import read_labelled
+from nbhelpers.images.tfrecords import read_records
 
-# Named by content, so that a shard replaces neither a reader's file nor another set's.
-SHARD_NAME = re.compile(r"(train|validation|test)-([0-9a-f]{16})-\d{5}\.tfrecord")
-HOLDS_THE_DATA = "{} holds the data itself, so shards cannot be written there. Choose another."
+RECORD_FILE = re.compile(r"(?i)\.(tfrec(ords?)?|tfr|records?)\b|-\d{5}-of-\d{5}(\.gz)?$")
+TABLE_FILE = re.compile(r"(?i)\.[ct]sv$")
+SAMPLE_FILE = re.compile(r"(?i)(?=.*submission).*(sample|example|format)")
+OUTPUT_FILE = re.compile(r"(?i)submission|predict|out_of_fold")
 
 
-def read_source(data: Any, staging: Path, options: Options) -> Source:
+def parse_splits(splits: str | Mapping[str, object]) -> dict[str, str]:
+    """The `splits` argument, a mapping or "train=a, test=b", as the split of each place."""
+    if isinstance(splits, Mapping):
+        listed = {k: v if isinstance(v, list | tuple) else [v] for k, v in splits.items()}
+        splits = ",".join(f"{name}={place}" for name in listed for place in listed[name])
+    pairs = [pair.partition("=") for pair in str(splits).split(",")]
+    found = {at.strip(): SPLIT_OF_WORD.get(name.strip().lower(), "") for name, _, at in pairs}
+    if "train" not in found.values() or "" in (*found, *found.values()) or len(found) < len(pairs):
+        raise ParameterError(f"{splits!r} needs a train, and a place for each split. {USE_SPLITS}")
+    return found
+
+
+def read_source(data: Data | str | Path, staging: Path, how: Options) -> Source:
     name = "" if isinstance(data, Data) else os.path.expanduser(data)
-    path = Path(name)
-    wants_a_table = bool(options.labels or options.id_column or options.label_column)
-    if name and "://" not in name and path.is_dir():
-        return _read_directory(path, staging, options, wants_a_table)
-    if TABLE_FILE.search(name):
-        raise ParameterError(f"Set data to the folder of images, and labels to {path.name}.")
-    if wants_a_table:
-        raise ParameterError("labels, id_column and label_column need a folder of images as data.")
+    if os.path.isdir(name):
+        return _read_directory(Tree(Path(name), leave_out=staging), how)
+    if TABLE_FILE.search(name) or how.labels or how.id_column or how.label_column:
+        raise ParameterError("For a table, set data to the folder of images, and labels to it.")
     if isinstance(data, Data):
-        return Source(lambda: _bundled_items(data), list(data.class_names))
-    if "://" in name:
-        return read_records(name, bucket_files(name), options)
-    if path.is_file() and path.suffix.lower() == ".npz":
-        return read_npz(path, options.splits)
-    if path.is_file() or re.search(r"[*?\[]", name):
-        files = [name] if path.is_file() else glob.glob(name, recursive=True)
-        if staging.resolve() in {Path(file).resolve().parent for file in files}:
-            raise ParameterError(HOLDS_THE_DATA.format(staging))
-        return read_records(name, files, options)
-    return _read_tfds(name, options.splits)
+        return Source(lambda: _bundled_items(data), {}, list(data.class_names))
+    if name.lower().endswith(".npz"):
+        return read_npz(Path(name), how)
+    if not (os.path.isfile(name) or re.search(r"://|[*?\[]", name)):
+        return _read_tfds(name, how.splits)
+    try:
+        walked = tf.io.gfile.walk(name) if tf.io.gfile.isdir(name) else []
+        files = [os.path.join(top, file) for top, _, files in walked for file in files]
+        files = list(filter(RECORD_FILE.search, files)) or tf.io.gfile.glob(name)
+    except tf.errors.OpError as error:
+        raise DataError(f"Cannot list {name}. Are you signed in? The cause: {error}") from error
+    if not files:
+        raise DataError(f"No file matches {name!r}. Check the path.")
+    return read_records(files, how)
 
 
-def _read_directory(root: Path, staging: Path, options: Options, wants_a_table: bool) -> Source:
-    inside = staging.resolve().is_relative_to(root.resolve())
-    contents = os.listdir(staging) if inside and staging.is_dir() else []
-    if staging.resolve() == root.resolve() or not all(map(SHARD_NAME.fullmatch, contents)):
-        raise ParameterError(HOLDS_THE_DATA.format(staging))
-    tree = Tree(root, leave_out=staging)
-    source = Competition(tree, options).read() if tree.images or options.labels else None
-    if source is None and wants_a_table:
-        raise DataError(f"No table in {root} names its images. Name one with labels.")
-    in_folders = []
-    with contextlib.suppress(DataError):  # A layout that is in doubt gives no classes.
-        items = [] if wants_a_table else read_folders(tree, options.splits).items()
-        in_folders = [item for item in items if item.label and looks_like_image(item.name)]
-    has_classes = len({item.label for item in in_folders if item.split == "train"}) > 1
-    if source is None and tree.records and not has_classes:
-        source = read_records(str(root), [str(tree.path(file)) for file in tree.records], options)
-        if tree.images:
-            source.notes.append(f"Left out {listing(text(*f) for f in tree.images)}: not records.")
-    elif source is None or (has_classes and _repeats_the_folders(source, in_folders, tree)):
-        source = read_folders(tree, options.splits)
-    source.sample_submission = find_sample(tree)
-    return source
+def _read_directory(tree: Tree, how: Options) -> Source:
+    depth = len(tree.unwrapped()) + 2  # At the top, or in a folder there, as in train/_classes.csv.
+    found = [file for file in tree.files if TABLE_FILE.search(file[-1]) and len(file) <= depth]
+    samples = [tree.files[file] for file in found if SAMPLE_FILE.match(file[-1])]
+    if len(samples) > 1:
+        raise DataError(f"There are several sample submissions: {listing(samples)}. Keep one.")
+    sample = next(iter(samples), None)
+    records = [str(path) for file, path in tree.files.items() if RECORD_FILE.search(file[-1])]
+    if tree.images and how.labels != "none" and (tables := _tables(tree, found, how.labels)):
+        source = read_labelled(tree, tables, sample, how)
+    elif how.id_column or how.label_column:
+        raise DataError(f"No table in {tree.root} labels its images. Name one with labels.")
+    elif records and not tree.subfolders[()]:
+        source = read_records(records, how)
+    else:
+        source = read_folders(tree, how.splits, may_nest=bool(how.group_column))
+    return source._replace(sample_submission=sample)
 
 
-def _repeats_the_folders(source: Source, in_folders: list[Item], tree: Tree) -> bool:
-    """Whether a table that was not asked for only lists what the folders say. It may not differ."""
-    in_table = [item for item in source.items() if item.label is not None]
-    by_folder = {item.name: item.label for item in in_folders if item.split == "train"}
-    by_table = {item.name: item.label for item in in_table if item.split == "train"}
-    pairs = {(by_folder.get(name), label) for name, label in by_table.items()}
-    folders, classes = set(by_folder.values()), set(by_table.values())
-    same_names = classes & folders or set(map(str, classes)) == folders
-    differs = same_names and any(folder and folder != str(label) for folder, label in pairs)
-    if differs or (len(in_table) < len(by_folder) / 2 and not find_sample(tree)):
-        raise DataError(
-            f"{source.notes[0]} But that table contradicts the class folders, or leaves out most "
-            "of their images. To learn from it, name it with labels. Otherwise move it away."
-        )
-    adds_a_split = len(in_table) > len(by_table) and len(in_folders) == len(by_folder)
-    one_to_one = by_folder.keys() == by_table.keys() and len(pairs) == len(folders) == len(classes)
-    return one_to_one and not adds_a_split and not find_sample(tree)
+def _tables(tree: Tree, files: list[Parts], labels: str | Path | None) -> dict[Path, str]:
+    """The split of each table, by its name or its folder's, with the training table first."""
+    inputs = (file for file in files if not OUTPUT_FILE.search(file[-1]))
+    splits = {tree.files[f]: split_of(f[-1]) or split_of("".join(f[-2:-1])) for f in inputs}
+    wanted = "train" if "train" in splits.values() else None
+    training = [path for path, split in splits.items() if split == wanted]
+    if labels:
+        training = list(filter(Path.is_file, [Path(labels).expanduser(), tree.root / labels]))[:1]
+        if not training:
+            raise DataError(f"labels names {labels}, which is not a file, here or in data.")
+    if len(training) > 1:
+        raise DataError(f'Set labels to one of {listing(training)}, or to "none" for no table.')
+    if not training:
+        return {}
+    others = {path: split for path, split in splits.items() if not path.samefile(training[0])}
+    held_out = {path: split for path, split in others.items() if split in ("validation", "test")}
+    return {training[0]: "train", **held_out}
 
 
 def _bundled_items(data: Data) -> Iterator[Item]:
     for split, x, y in (("train", data.x_train, data.y_train), ("test", data.x_test, data.y_test)):
         for row in range(len(y)):
-            yield Item(f"{split}/{row}", split, int(y[row]), x[row], data.label)
+            yield Item(f"{split}/{row}", split, int(y[row]), x[row], data.label, {})
 
 
 def _read_tfds(name: str, splits: dict[str, str]) -> Source:
@@ -103,14 +115,13 @@ def _read_tfds(name: str, splits: dict[str, str]) -> Source:
     if type(image).__name__ != "Image" or not hasattr(label, "names"):
         raise DataError(f"TFDS's {name} is not images with class labels. Choose another.")
     for place in splits.keys() - datasets.keys():
-        raise absent(f"TFDS's {name} has no split", place, datasets, "splits")
+        raise absent(place, datasets, "splits")
     chosen = splits or {theirs: ours for theirs in datasets if (ours := split_of(theirs))}
 
     def items() -> Iterator[Item]:
         for theirs, ours in chosen.items():
             for row, (x, y) in enumerate(datasets[theirs].as_numpy_iterator()):
-                number = int(y) if y >= 0 else None
-                yield Item(f"{theirs}/{row}", ours, number, x, f"TFDS's {theirs}")
+                yield Item(f"{theirs}/{row}", ours, int(y) if y >= 0 else None, x, theirs, {})
 
-    unread = (str(theirs) for theirs in datasets if theirs not in chosen)
-    return Source(items, label.names, dict.fromkeys(unread, "splits does not name it"))
+    unread = {str(theirs): "it is in no split" for theirs in datasets if theirs not in chosen}
+    return Source(items, unread, label.names)

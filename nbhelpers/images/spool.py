@@ -1,16 +1,16 @@
-"""A source's images, resized into one temporary file, and their classes and splits settled."""
+"""A source's images, resized into one temporary file."""
 
 import hashlib
+import math
 from collections.abc import Iterable
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
 from nbhelpers._errors import DataError, suggestion
-from nbhelpers.images.files import Decoder, Unreadable, resized
-from nbhelpers.images.items import Item
-
-HELD_OUT = 0.2
+from nbhelpers.images.files import Decoder, resized
+from nbhelpers.images.holdout import held_out, must_hold_out
+from nbhelpers.images.items import Item, Label, whole
 
 
 class Spool:
@@ -24,11 +24,11 @@ class Spool:
         file.seek(0)
         for item in items:
             if item.label is None and item.split != "test":
-                self.skipped[item.name] = "it has no class" if item.origin else "it is in no split"
+                self.skipped[item.name] = "it has no class"
                 continue
             try:
                 pixels = resized(decoder.decode(item.name, item.content), size).tobytes()
-            except Unreadable as reason:
+            except OSError as reason:
                 self.skipped[item.name] = str(reason)
                 continue
             self.rows[item.split].append(item._replace(content=b"", position=file.tell()))
@@ -38,54 +38,49 @@ class Spool:
                 self.training_digest.update(pixels + str(item.label).encode())
 
         test = self.rows["test"]
-        if self.has_labels("test"):  # Strays among labelled test images.
+        if labelled := [row for row in test if row.label is not None]:
             self.skipped |= {row.name: "it has no class" for row in test if row.label is None}
-            self.rows["test"] = [row for row in test if row.label is not None]
+            self.rows["test"] = labelled
+
+    def items(self) -> list[Item]:
+        return [row for rows in self.rows.values() for row in rows]
 
     def pixels(self, row: Item) -> np.ndarray:
         self._file.seek(row.position)
-        return np.frombuffer(self._file.read(int(np.prod(self.shape))), np.uint8)
+        return np.frombuffer(self._file.read(math.prod(self.shape)), np.uint8)
 
-    def classes(self, source: str) -> list[Any]:
-        """The training classes, after giving each one spelling in all the splits."""
-        labels = {row.label for row in self.rows["train"]}
-        numbers = {str(label): label for label in labels if isinstance(label, int)}
-        spelling = {label: numbers.get(str(label), label) for label in labels}  # 0 is "0".
-        classes = sorted(set(spelling.values()), key=lambda label: (isinstance(label, str), label))
-        if len(classes) < 2:
+    def number_the_classes(self, known: list[str] | None) -> list[str]:
+        """Replace each label by its class's number, and return the classes' names."""
+        labels = {row.label for row in self.rows["train"] if row.label is not None}
+        first_spelling: dict[str, Label] = {}  # 1, "1" and "1.0" are one class.
+        in_order = sorted(labels, key=lambda label: (isinstance(label, str), label))
+        for label in range(len(known)) if known else in_order:
+            first_spelling.setdefault(whole(label), label)
+        if len(first_spelling) < 2:
             raise DataError(
-                f"{source} has readable training images of {len(classes)} class(es), and needs two "
-                "or more. In a folder, give each class a subfolder, such as cats/1.jpg and "
-                "dogs/2.jpg, or name a CSV or TSV file with labels. For data that is not image "
-                "files, lesson 14 shows what to replace."
+                "Two classes or more need readable training images. Give each class a subfolder, "
+                "such as cats/1.jpg and dogs/2.jpg, or name a CSV or TSV file with labels. To "
+                "read TFRecords that lie beside images, set data to a pattern, as in *.tfrec."
             )
-        for row in (*self.rows["validation"], *self.rows["test"]):
-            if row.label is not None and row.label not in spelling:
-                folded = str(row.label).strip().casefold()
-                alike = [each for each in classes if str(each).strip().casefold() == folded]
-                if len(alike) != 1:
-                    raise DataError(
-                        f"{row.name} is of class {row.label!r}, which has no training images."
-                        f"{suggestion(row.label, map(str, classes))} Rename the class, or add some."
-                    )
-                spelling[row.label] = alike[0]
+        number_of = {name: number for number, name in enumerate(first_spelling)}
         for rows in self.rows.values():
-            rows[:] = [row._replace(label=spelling.get(row.label)) for row in rows]
-        return classes
+            for at, row in enumerate(rows):
+                if row.label is None:
+                    continue
+                if (name := whole(row.label)) not in number_of:
+                    hint = suggestion(name, number_of) or " If it is no class, set splits."
+                    raise DataError(f"{row.name}: its class {name!r} has no training images.{hint}")
+                rows[at] = row._replace(label=number_of[name])
+        return known or list(map(str, first_spelling.values()))
 
-    def has_labels(self, split: str) -> bool:
-        return any(row.label is not None for row in self.rows[split])
-
-    def hold_out(self, random: np.random.Generator) -> None:
-        """Move a fifth of each class from training to validation."""
-        training = self.rows["train"]
-        by_class: dict[Any, list[int]] = {}
-        for row in training:
-            by_class.setdefault(row.label, []).append(row.position)
-        held: set[int] = set()
-        for positions in by_class.values():
-            held.update(random.permutation(positions)[: round(HELD_OUT * len(positions))])
-        if not held:
-            raise DataError("There are too few images to hold any out. A class needs at least 3.")
-        self.rows["validation"] = [row for row in training if row.position in held]
-        self.rows["train"] = [row for row in training if row.position not in held]
+    def hold_out_and_shuffle(self, groups: list[str], need_validation: bool, seed: int) -> None:
+        random, training = np.random.default_rng(seed), self.rows["train"]
+        if must_hold_out(self.items(), need_validation):
+            held = held_out([row.label for row in training], groups, random)
+            origin = "a fifth of each class, " + ("by group" if groups else "with no group_column")
+            self.rows["validation"] = [training[at]._replace(origin=origin) for at in sorted(held)]
+            training = [row for at, row in enumerate(training) if at not in held]
+            if groups:  # Other groups could leave the same number of images to train on.
+                self.training_digest.update(str(sorted(held)).encode())
+        self.rows["train"] = [training[at] for at in random.permutation(len(training))]
+        self.whole_digest.update(f"{seed} {len(training)}".encode() + self.training_digest.digest())

@@ -1,130 +1,118 @@
 """A competition's submission.csv: its columns, its rows and what goes in them."""
 
-import csv
-import re
-from collections import Counter
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from nbhelpers._checks import one_of, require
 from nbhelpers._errors import DataError, ParameterError
-from nbhelpers.images.items import Item, Source, listing
-from nbhelpers.images.tables import Finder, find_each, read_table
-from nbhelpers.images.vocabulary import words
+from nbhelpers.images.items import LABEL_WORDS, Item, Source, listing, whole, words
+from nbhelpers.images.tables import Finder, only_image, read_table, refuse
+from nbhelpers.runtime.ownership import say
 
-NUMBER = re.compile(r"-?(\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?")
+KINDS = one_of("auto", "labels", "probabilities")
+FILLERS = {"is", "has", "prob", "probability", "pred", "predicted", "prediction", *LABEL_WORDS}
+NO_AND_YES = (["0", "1"], ["false", "true"], ["no", "yes"], ["negative", "positive"])
 
 
-@dataclass(frozen=True)
 class Submission:
-    columns: list[str]
-    class_of_column: dict[str, int]  # Whose probability each column but the ids would hold.
-    usual: str | None  # "labels" or "probabilities", if the sample shows which.
-    ids: list[str]
-    rows: list[int]  # Where each id's image is in the test split.
-    class_names: list[str]
+    """Fills in a sample submission. `rows` says where each of its images is in the test split."""
+
+    def __init__(self, sample: pd.DataFrame, test: list[Item], class_names: list[str]) -> None:
+        row_of = {item.id or item.name: row for row, item in enumerate(test)}
+        finder, self.sample, self.class_names = Finder(row_of), sample, class_names
+        ids = finder.ids_in(sample)
+        refuse(ids.duplicated(), "an earlier row has the same id.")
+        self.rows = [row_of[only_image(finder.find(id_), line, id_)] for line, id_ in ids.items()]
+        self.chosen = "auto"
+        self._answers = [name for name in sample if name != ids.name]
+        self._classes = [name.lower() for name in class_names]
+        asked = set(map(str.lower, self._answers))
+        if len(asked) != 1 and (odd := asked.symmetric_difference(self._classes)):
+            raise DataError(f"The sample's columns and the classes differ: {listing(sorted(odd))}.")
 
     def __repr__(self) -> str:
-        text = f"A submission has {len(self.ids):,} rows, with the columns {listing(self.columns)}."
-        text += f" By default it holds {self.usual or 'neither labels nor probabilities'}."
-        if len(self.class_of_column) == 1 and len(self.class_names) == 2:
-            positive = self.class_names[min(self.class_of_column.values())]
-            text += f' submission="probabilities", which AUC needs, gives that of {positive!r}.'
+        text = f"A submission has {len(self.rows):,} rows, and the columns {listing(self.sample)}."
+        if len(self._answers) == 1 and len(self.class_names) == 2:
+            first_is_named = self._class_named_by(self._answers[0]) == 0
+            text += f" A probability is that of {self.class_names[0 if first_is_named else 1]!r}."
         return text
 
     def kind(self, submission: str = "auto") -> str:
         """Whether `write` gives "labels" or "probabilities". Call it to be refused early."""
-        require("submission", submission, one_of("auto", "labels", "probabilities"))
-        if not (kind := self.usual if submission == "auto" else submission):
-            raise ParameterError(f'Set submission to "labels" or "probabilities". {self}')
-        if kind == "probabilities" and len(self.class_of_column) == 1 and len(self.class_names) > 2:
-            raise ParameterError('One column cannot hold all the classes. Set submission="labels".')
+        require("submission", submission, KINDS)
+        kind = self.chosen if submission == "auto" else submission
+        kind = self._kind_of_sample() if kind == "auto" else kind
+        if kind == "probabilities":
+            self._class_to_score(self._answers[0])
         return kind
 
-    def write(self, path: Any, probabilities: np.ndarray, submission: str = "auto") -> None:
+    def write(self, path: str | Path, probabilities: np.ndarray, submission: str = "auto") -> None:
         """Write it from the test split's probabilities. Nothing is escaped: a program scores it."""
-        wants_labels = self.kind(submission) == "labels"
+        chances, answers = probabilities[self.rows], {}
+        best, kind = chances.argmax(axis=1), self.kind(submission)
+        for column in self._answers:
+            if kind == "probabilities":
+                answers[column] = chances[:, self._class_to_score(column)]
+            elif (named := self._class_named_by(column)) is not None:
+                answers[column] = (best == named).astype(int)
+            else:
+                answers[column] = np.take(self.class_names, best)
+        table = pd.DataFrame({name: answers.get(name, self.sample[name]) for name in self.sample})
+        table.to_csv(path, index=False, float_format="%.7g", lineterminator="\n")
 
-        def answer(chances: np.ndarray, number: int) -> str:
-            if not wants_labels:
-                return f"{chances[number]:.7g}"
-            is_one_hot, best = len(self.class_of_column) > 1, chances.argmax()
-            return str(int(number == best)) if is_one_hot else self.class_names[best]
+    def _kind_of_sample(self) -> str:
+        cells = self.sample[self._answers[0]]
+        numbers = pd.to_numeric(cells.str.replace(",", "."), errors="coerce").dropna()
+        are_two, has_fractions = len(self._classes) == 2, (numbers % 1).any()
+        if len(self._answers) > 1 or (are_two and has_fractions and numbers.between(0, 1).all()):
+            return "probabilities"
+        could_be_chances = are_two and not (numbers.empty and cells.isin(self.class_names).any())
+        fits = numbers.empty or cells.map(whole).isin(self.class_names).all()
+        if fits and not could_be_chances:
+            return "labels"
+        raise ParameterError(
+            f"The sample holds {listing(map(repr, cells.unique()), 3)}, which does not show what "
+            'is wanted. Set submission="probabilities" for AUC or log loss, or submission="labels" '
+            f"to write {listing(self.class_names)}. For an amount, take lesson 22."
+        )
 
-        with Path(path).open("w", newline="", encoding="utf-8") as file:
-            writer = csv.writer(file, lineterminator="\n")
-            writer.writerow(self.columns)
-            for image_id, chances in zip(self.ids, probabilities[self.rows], strict=True):
-                cells = {name: answer(chances, n) for name, n in self.class_of_column.items()}
-                writer.writerow(cells.get(name, image_id) for name in self.columns)
+    def _class_named_by(self, column: str) -> int | None:
+        """A column for each class has its name. Of two classes, is_fraud names fraud."""
+        if len(self._answers) > 1:
+            return self._classes.index(column.lower())
+        rest = [word for word in words(column) if word not in FILLERS]
+        names = [words(name) for name in self.class_names]
+        return names.index(rest) if rest and len(names) == 2 and names.count(rest) == 1 else None
+
+    def _class_to_score(self, column: str) -> int:
+        if (named := self._class_named_by(column)) is not None:
+            return named
+        if len(self._classes) > 2:
+            raise ParameterError('One column cannot hold all the classes. Set submission="labels".')
+        if self._classes not in NO_AND_YES and not FILLERS.issuperset(words(column)):
+            raise DataError(
+                f"Is {column!r} the probability of {' or of '.join(self.class_names)}? Give that "
+                "class the column's name, or call the classes 0 and 1."
+            )
+        return 1
 
 
-def plan(source: Source, test: list[Item], classes: list[str], id_name: str) -> Submission | None:
+def submission_for(
+    source: Source, test: list[Item], classes: list[str], id_name: str | None, kind: str | None
+) -> Submission | None:
     """From the sample or, without one, from the test records' ids."""
-    ids = [row.id for row in test if row.id is not None]
-    has_ids = bool(ids) and len(ids) == len(test)
-    row_of = {name: at for at, name in enumerate(ids if has_ids else [row.name for row in test])}
-    if has_ids and (repeated := [name for name, count in Counter(ids).items() if count > 1]):
-        raise DataError(f"The test split has duplicate ids: {listing(repeated)}. Check id_feature.")
-    if not source.sample_submission:
-        header, rows = [id_name, "label"], list(row_of.values())
-        return Submission(header, {"label": 1}, "labels", ids, rows, classes) if has_ids else None
-
-    sample = read_table(source.sample_submission, finder := Finder(row_of))
-    id_name = max(sample.columns, key=lambda name: finder.count(sample.columns[name]))
-    rows = [row_of[name] for name in find_each(sample, id_name, [finder], range(len(sample.lines)))]
-    answers = [name for name in sample.columns if name != id_name]
-    if len(answers) == 1:
-        class_of_column = {answers[0]: _positive_class(answers[0], classes)}
-        usual = _usual_kind(answers[0], sample.columns[answers[0]], classes, source.label_column)
+    if source.sample_submission:
+        sample = read_table(source.sample_submission)
+    elif test and all(item.id for item in test):
+        sample = pd.DataFrame({id_name or "id": [item.id for item in test], "label": ""})
+        sample.index = [f"The test record {item.name}" for item in test]
+        kind = "labels" if kind in (None, "", "auto") else kind
     else:
-        class_of_column, usual = _a_column_each(answers, classes), "probabilities"
-    ids = sample.columns[id_name]
-    return Submission(list(sample.columns), class_of_column, usual, ids, rows, classes)
-
-
-def _a_column_each(answers: list[str], classes: list[str]) -> dict[str, int]:
-    number_of = {name.casefold(): number for number, name in enumerate(classes)}
-    found = {name: number_of[name.casefold()] for name in answers if name.casefold() in number_of}
-    untrained, asked = [name for name in answers if name not in found], set(found.values())
-    unasked = [name for number, name in enumerate(classes) if number not in asked]
-    if untrained or unasked:
-        raise DataError(
-            "The sample has the wrong columns: it needs one for the class, or one for each. "
-            f"Columns with no training images: {listing(untrained, 30) or 'none'}. Classes with no "
-            f"column: {listing(unasked, 30) or 'none'}. Add the images, or mend the names."
-        )
-    return found
-
-
-def _positive_class(column: str, classes: list[str]) -> int:
-    """Of two classes, the one that a column such as is_cat or not_cat means, or else the second."""
-    folded = [name.casefold() for name in classes]
-    named = [folded.index(word) for word in (column.casefold(), *words(column)) if word in folded]
-    negated = {"not", "non", "no"}.intersection(words(column)) and column.casefold() not in folded
-    return (1 - named[0] if negated else named[0]) if named else 1
-
-
-def _usual_kind(column: str, cells: list[str], classes: list[str], label: str | None) -> str | None:
-    # A blank or a stray word says nothing about what the other cells are.
-    others = set(cells) - set(classes)
-    numbers = sorted(float(cell.replace(",", ".")) for cell in others if NUMBER.fullmatch(cell))
-    fractions = any(not number.is_integer() for number in numbers)
-    are_chances = all(0 <= number <= 1 for number in numbers)
-    names_a_class = column.casefold() in map(str.casefold, classes)
-    if len(classes) == 2 and are_chances and (fractions or (numbers and names_a_class)):
-        return "probabilities"
-    same_column = column.casefold() == (label or "").casefold()
-    if not fractions and (same_column or not numbers or all(map(NUMBER.fullmatch, classes))):
-        return "labels"
-    if fractions or len(classes) > 2:
-        raise DataError(
-            f"The sample's column {column!r} holds {numbers[-1]:g}, which is none of "
-            f"{listing(classes)}. Either the task is a regression, or it wants a class number or a "
-            "probability. For class numbers, give the classes the competition's numbers. For a "
-            "regression, use lesson 22."
-        )
-    return None
+        return None
+    submission = Submission(sample, test, classes)
+    if kind:
+        submission.chosen = submission.kind(kind)
+    say(repr(submission))
+    return submission

@@ -60,18 +60,18 @@ def write_competition(folder, images, labels, test_images):
     return folder
 
 
-def write_records(path, images, labels, ids=None, compression=""):
-    path.parent.mkdir(parents=True, exist_ok=True)
+def write_records(path, images, compression="", **columns):
+    """Each of `columns` is a feature, with a number or a text for each image."""
+    tf.io.gfile.makedirs(str(path).rpartition("/")[0])
     with tf.io.TFRecordWriter(str(path), compression) as writer:
         for row, pixels in enumerate(images):
             record = tf.train.Example()
             features = record.features.feature
             features["image"].bytes_list.value.append(tf.io.encode_png(pixels).numpy())
-            if labels is not None and isinstance(labels[row], str):
-                features["label"].bytes_list.value.append(labels[row].encode())
-            elif labels is not None:
-                features["label"].int64_list.value.append(labels[row])
-            if ids:
-                features["id"].bytes_list.value.append(ids[row].encode())
+            for name, values in columns.items():
+                if isinstance(values[row], str):
+                    features[name].bytes_list.value.append(values[row].encode())
+                else:
+                    features[name].int64_list.value.append(values[row])
             writer.write(record.SerializeToString())
     return path
