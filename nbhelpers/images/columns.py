@@ -61,7 +61,8 @@ def labels_of_rows(columns: pd.DataFrame, confirmed: bool) -> pd.Series:
     numbers = pd.to_numeric(classes.str.replace(",", "."), errors="coerce")
     # Many numbered classes run from 0 or 1 without a gap.
     amounts = classes.str.contains("[.,eE]") | (FEW_CLASSES < len(classes) < numbers.max())
-    loosely = classes.str.casefold().str.replace(r"\s|^0+|\.$", "", regex=True)
+    visible = classes.map(lambda label: "".join(filter(str.isprintable, label)))
+    loosely = visible.str.casefold().str.replace(r" |^0+|\.$", "", regex=True)
     doubts = {
         "a missing label": classes.str.lower().isin(MISSING_MARKS),
         "a class spelt another way": loosely.duplicated(),

@@ -80,6 +80,7 @@ def test_a_linked_image_folder_is_read(root, load, tmp_path):
         (each_line(r"^00003,.*", "00003,"), "Line 5 .*'': that is no class"),
         (each_line(r"^00003,.*", "00003,N/A"), "Line 5 .* could be a missing label"),
         (each_line(r"^00029,.*", "00029,coat"), "Line 31 .* spelt another way"),
+        (each_line(r"^00029,.*", "00029,Coat\u200b"), "Line 31 .* spelt another way"),
         (each_line(r"^00029,.*", "00029,Coat."), "Line 31 .* spelt another way"),
         (each_line(r"^00003,.*", "00003,Sandal Coat"), "Line 5 .* several labels"),
         (each_line(r"^00003,.*", "00003,Bag, big"), "in line 5.* quote any value"),
