@@ -15,19 +15,24 @@ from PIL import Image
 
 import nbhelpers
 
-LAYOUTS = ("class folders", "flat test folder", "listed in a CSV", "paths in a CSV")
+LAYOUTS = {  # Each with its group_column.
+    "class folders": None,
+    "flat test folder": None,
+    "listed in a CSV": None,
+    "paths in a CSV": "none",
+}
 
 
-def load(data: str) -> None:
+def load(data: str, group_column: str | None) -> None:
     import json
     import time
     from pathlib import Path
 
     from nbhelpers import load_images
 
-    began = time.perf_counter()
-    load_images(data, "shards")
-    seconds = time.perf_counter() - began
+    began = time.process_time()
+    load_images(data, "shards", group_column=group_column)
+    seconds = time.process_time() - began
     # Not ru_maxrss, which starts from the parent's peak.
     peak_kib = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
     print(json.dumps([seconds, peak_kib / 1024]))
@@ -61,14 +66,15 @@ def main() -> None:
         Image.fromarray(pixels[..., 0]).save(png := io.BytesIO(), "PNG")
         examples.append((png.getvalue(), label))
 
-    print("| Layout | Seconds | Ratio | Peak memory, MiB | Ratio |\n" + "| --- " * 5 + "|")
+    print("| Layout | CPU seconds | Ratio | Peak memory, MiB | Ratio |\n" + "| --- " * 5 + "|")
     for layout in LAYOUTS:
         measured: dict[int, list[list[float]]] = {options.images: [], 10 * options.images: []}
         with tempfile.TemporaryDirectory() as scratch:
             for count in measured:
                 write(Path(scratch, str(count)), layout, count, examples)
             for _, count in itertools.product(range(options.rounds), measured):
-                child = nbhelpers.start_processes(load, Path(scratch), 1, {"data": str(count)})
+                arguments = {"data": str(count), "group_column": LAYOUTS[layout]}
+                child = nbhelpers.start_processes(load, Path(scratch), 1, arguments)
                 child.wait()
                 measured[count].append(json.loads(child.output().splitlines()[-1]))
         cells = [layout]

@@ -16,7 +16,7 @@ import nbhelpers
 
 def one_pass(files: list[str], examples: int) -> None:
     import json
-    from functools import partial
+    import time
     from pathlib import Path
 
     import keras
@@ -25,12 +25,16 @@ def one_pass(files: list[str], examples: int) -> None:
     from nbhelpers.images.records import Shards
 
     net = nbhelpers.build_model("mlp")
-    net.compile(nbhelpers.FusedAdam(), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-    batches = partial(Shards(tuple(files), (28, 28, 1)).training_batches, 200, 0)
-    run = nbhelpers.train(net, batches, examples // 200)
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    net.compile("adam", loss, steps_per_execution=50)
+    batches = Shards(tuple(files), (28, 28, 1)).training_batches(200)
+    net.fit(batches, steps_per_epoch=50, shuffle=False, verbose=0)  # So that tracing is not timed.
+    began = time.perf_counter()
+    net.fit(batches, steps_per_epoch=examples // 200, shuffle=False, verbose=0)
+    seconds = time.perf_counter() - began
     # Not ru_maxrss, which starts from the parent's peak.
     peak_kib = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
-    print(json.dumps([1e6 * run.warm_seconds / run.warm_examples, peak_kib / 1024]))
+    print(json.dumps([1e6 * seconds / examples, peak_kib / 1024]))
 
 
 def main() -> None:
@@ -54,7 +58,7 @@ def main() -> None:
             arguments = {"files": shards[times].files, "examples": times * len(pairs)}
             child = nbhelpers.start_processes(one_pass, Path(scratch), arguments=arguments)
             child.wait()
-            measured[times].append(json.loads(child.output()))
+            measured[times].append(json.loads(child.output().splitlines()[-1]))
     for column, name in enumerate(("Microseconds an example", "Peak memory, MiB")):
         small, large = (
             statistics.median(run[column] for run in runs) for runs in measured.values()
