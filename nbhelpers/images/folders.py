@@ -69,6 +69,7 @@ def innermost(file: Parts, folders: dict[Parts, str]) -> Parts | None:
 def read_folders(tree: Tree, told: dict[str, str], may_nest: bool) -> Source:
     splits = told or _usual_splits(tree, may_nest)
     place_of = {folder: place for place in splits for folder in tree.matching(place)}
+    in_each_class = {place for place in splits if Path(place).parent.name == "*"}  # As in */test.
     items, skipped = [], {}
     for file, path in tree.files.items():
         name, folder = "/".join(file), innermost(file, place_of)
@@ -77,7 +78,7 @@ def read_folders(tree: Tree, told: dict[str, str], may_nest: bool) -> Source:
             skipped[name] = "it is in no split" if folder is None else "it is another image's mask"
             continue
         place, home = place_of[folder], tree.unwrapped(folder)
-        class_is_above = Path(place).parent.name == "*" and not tree.subfolders[folder]
+        class_is_above = place in in_each_class and not tree.subfolders[folder]
         depth = len(folder) - 2 if class_is_above else len(home)
         label = file[depth] if depth < len(file) - 1 and file[: len(home)] == home else None
         if (
