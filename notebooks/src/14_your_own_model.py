@@ -2,10 +2,8 @@
 """
 # 14. Your own model and data
 
-This is the notebook to keep. Set `data`, edit one cell, and it checks that your model would
-work on a TPU, trains it with checkpoints, and writes a CSV of predictions and a model for the
-CPU. The training is plain `fit`, as in lessons 3 and 13. Left as it is, the notebook trains on Fashion-MNIST in
-about a minute on a CPU.
+This is the notebook to keep. Set `data`, and edit the model's cell. The notebook checks the model for a TPU, trains it with
+`fit` and checkpoints, and writes its predictions and a model for a CPU. Left as it is, it trains on Fashion-MNIST in about a minute.
 
 | Your images are | Set `data` to | Notes |
 | --- | --- | --- |
@@ -15,64 +13,70 @@ about a minute on a CPU.
 | In **TFRecord** files, TensorFlow's format for many examples in one file | A file, a folder or a pattern | Name the features below. Files with `val` or `test` in their path are held out |
 | In NumPy arrays | An `.npz` file | `x` and `y`, or `x_train`, `y_train`, `x_test` and `y_test` |
 
-The task here is to choose one class for each image. For text, for a number or several labels, or to
-cross-validate, take [lesson 22](22_competition.ipynb), which is on JAX. For a table or for masks, a
-section near the end says what to replace.
-
-From a terminal, `nbhelpers run my_copy.ipynb -p data photos` runs your edited copy. It
-works on either backend, as long as your model is written with Keras's own layers and `keras.ops`.
+The task is to choose one class for each image. For text, for a number or several labels, or to cross-validate, take
+[lesson 22](22_competition.ipynb). For a table or for masks, adapt the program of [lesson 3](03_keras_fit.ipynb) or [lesson 13](13_keras_on_jax.ipynb).
+From a terminal, `nbhelpers run my_copy.ipynb -p data photos` runs your edited copy.
 """
 
 # %% tags=["parameters"]
+from typing import Optional
+
 # Start with these
-data = None  # A TFDS name, a folder, TFRecord files or an .npz; None is Fashion-MNIST
-image_size = None  # The side of the square images; None follows the data, up to 96
-model = None  # None for the model cell, or a keras.applications name such as "MobileNetV2"
-epochs = None  # None takes the model's default, here and below
-batch_size = None  # The global batch, shared among the replicas
-learning_rate = None  # The optimizer's step size
-checkpoint_dir = None  # A folder, on Drive or gs://, to save in and resume from; None starts anew
+data: Optional[str] = None  # A TFDS name, a folder, TFRecords or an .npz. None is Fashion-MNIST
+group_column: Optional[str] = None  # A column such as patient, or folder, or none
+image_size: Optional[int] = None  # The images' side. None is theirs, up to 96, or 160 with model
+model: Optional[str] = None  # None is the model on this page. Or name one such as MobileNetV2
+epochs: Optional[int] = None  # None is 5, or up to 30 for a small data set
+batch_size: Optional[int] = None  # The global batch. None is 64, or less for a tiny data set
+learning_rate: Optional[float] = None  # Adam's rate at the start. None is 0.003, or 1e-4 with model
+checkpoint_dir: Optional[str] = None  # A folder or gs:// path to resume from. None starts anew
 
 # Only if the data cell asks for them
-splits = None  # Such as "train=2023, test=2024"; None goes by the names of folders and files
-labels = None  # A CSV or TSV that labels the images; None looks for one in data
-id_column = None  # In that table: the column that names the image; None finds it
-label_column = None  # In that table: the column that gives the class; None finds it
-image_feature = "image"  # In TFRecords: the encoded image
-label_feature = "label"  # In TFRecords: the class, as a number or a name
-id_feature = None  # In TFRecords: what to call each row of the CSV
+splits: Optional[str] = None  # Such as "train=2023, test=2024". None goes by the folders' names
+labels: Optional[str] = None  # A CSV or TSV that labels the images. None looks for one in data
+id_column: Optional[str] = None  # In that table: the column that names the image
+label_column: Optional[str] = None  # In that table: the column that gives the class
+image_feature: str = "image"  # In TFRecords: the encoded image
+label_feature: str = "label"  # In TFRecords: the class, as a number or a name
+id_feature: Optional[str] = None  # In TFRecords: what to call each row of the CSV
 
 # Finer points of training
-steps_per_epoch = None  # Optimizer updates in an epoch
-steps_per_execution = None  # Steps in one call to the device
-backbone_weights = "imagenet"  # With a keras.applications model: imagenet, or a weights file
-balance_classes = False  # Weigh each class's loss so that rare classes count as much
-patience = None  # Stop after this many epochs without a better validation loss; None never does
+steps_per_epoch: Optional[int] = None  # None is one pass over the training examples
+steps_per_execution: Optional[int] = None  # The most steps in a call. None is 50, or 1 on a CPU
+backbone_weights: str = "imagenet"  # With model: imagenet, or a weights file
+balance_classes: bool = False  # Weigh each class's loss so that rare classes count as much
+patience: Optional[int] = None  # Stop after this many epochs without a better validation loss
 
 # Checks and outputs
-min_accuracy = None  # The run fails below this validation accuracy, such as 0.85
-preflight_tpu = "v5e-8"  # The TPU that preflight checks for; None switches it off
-preflight_method = "auto"  # estimate, compile or auto (the TPU compiler where it can be had)
-submission = "auto"  # What submission.csv holds: labels, probabilities or auto (as the sample does)
-photo = None  # An image file for the exported model to classify; None makes one from the data
+min_accuracy: Optional[float] = None  # The run fails below this validation accuracy, such as 0.85
+preflight_tpu: Optional[str] = "v5e-8"  # The TPU that preflight checks for. None switches it off
+preflight_method: str = "auto"  # estimate, compile or auto (the TPU compiler where it can be had)
+submission: str = "auto"  # What submission.csv holds: labels, probabilities or auto (as its sample)
+photo: Optional[str] = None  # An image file for the exported model to classify. None makes one
 
 # The runtime, as in every lesson
-backend = "auto"  # tensorflow, jax or auto (JAX beside a TPU that TensorFlow cannot drive)
-device = "auto"  # auto, tpu, gpu or cpu
-tpu_name = "local"  # Or a Cloud TPU's name, or its grpc:// address
-replicas = 8  # Logical CPU devices, used when there is no accelerator
-preset = "auto"  # quick (a sample), full (all the data) or auto (full on an accelerator)
-seed = 0  # The same seed repeats a CPU run
-output_dir = "outputs"  # Results go in a subfolder named after the lesson
+backend: str = "auto"  # tensorflow, jax or auto (JAX beside a TPU that TensorFlow cannot drive)
+device: str = "auto"  # auto, tpu, gpu or cpu
+tpu_name: str = "local"  # Or a Cloud TPU's name, or its grpc:// address
+replicas: int = 8  # Logical CPU devices, used when there is no accelerator
+preset: str = "auto"  # quick (a trial), full or auto (full on an accelerator, or with your data)
+seed: int = 0  # The same seed repeats a CPU run
+output_dir: str = "outputs"  # Results go in a subfolder named after the lesson
 
 # %% tags=["setup", "nbval-ignore-output"]
 import nbhelpers
 
 settings = nbhelpers.start("14_your_own_model", globals())  # Before Keras is imported.
 
-# %%
+# %% tags=["imports"]
 import io
 import json
+import math
+import os
+import subprocess
+import sys
+import time
+from types import SimpleNamespace
 
 import keras
 import numpy as np
@@ -80,58 +84,95 @@ import tensorflow as tf
 from keras import layers
 from PIL import Image
 
+from nbhelpers.runtime.ownership import say  # A print that also reaches `nbhelpers run`.
+
+assert not model or hasattr(keras.applications, model), f"keras.applications has no model {model}."
+assert patience is None or patience > 0, f"patience must be 1 or more, not {patience}."
+assert not photo or os.path.isfile(os.path.expanduser(photo)), f"The photo {photo} is not a file."
+methods, answers = ("auto", "estimate", "compile"), ("auto", "labels", "probabilities")
+assert preflight_method in methods, f"preflight_method must be one of {methods}."
+assert submission in answers, f"submission must be one of {answers}."
+
 strategy = settings.connect()
+
+# %% [markdown]
+"""
+Colab's disk is lost with its runtime, which is just when you need a checkpoint. So on Colab, this cell asks to mount your
+Google Drive, and checkpoints go there. `data` can then be a folder under `/content/drive/MyDrive` too.
+"""
+
+# %% tags=["drive"]
+on_colab, drive_folder = settings.platform == "Colab", "/content/drive"
+needs_drive = not checkpoint_dir or str(checkpoint_dir).startswith(drive_folder)
+if on_colab and needs_drive and not os.path.ismount(drive_folder):
+    try:
+        from google.colab import drive
+
+        drive.mount(drive_folder)
+    except Exception as error:  # Its class depends on why the mount failed.
+        advice = "Run this cell again, or set checkpoint_dir to another folder or a gs:// path."
+        raise nbhelpers.SetupError(f"Drive was not mounted ({error}). {advice}") from error
+
+
+def new_checkpoint_folder():
+    on_drive = f"{drive_folder}/MyDrive/checkpoints-{time.strftime('%Y-%m-%d-%H%M%S')}"
+    return on_drive if on_colab else settings.new_folder("checkpoints")
+
 
 # %% [markdown]
 """
 ## Your images
 
-Each image is read once, turned upright, converted to RGB, stretched to a square and written to
-TFRecord files, each called a **shard** of the data, which training then streams from disk. If nothing labelled is held
-out, a fifth of each class will be.
+Each image is read once, turned upright, converted to RGB and stretched to a square. The squares go into TFRecord files, called
+**shards**, so that training can stream more images than fit in memory.
 
-**Read what this cell prints.** It says which files became which split, what the classes are, and
-what was skipped. A model learns the wrong task as happily as the right one, and this is the
-cheapest moment to notice. Where a folder or a table could be read in two ways, the cell stops, and
-names the parameter that settles it. Often that is `splits`, which gives each split its folder, as
-in `"train=2023, test=2024"`. In it, `.` is the top folder and `*` is any name.
+If your data holds out nothing labelled, a fifth of it becomes validation data. The same happens if you set `patience` or
+`min_accuracy` and have only a test split, because test data must make no choices. If several images show one patient or scene,
+set `group_column` to the table's column that says whose they are, or to `"folder"`. Each patient is then held out whole, so that
+the model is validated on patients that it has never seen.
+
+**Read what this cell prints**, because a model learns the wrong task as happily as the right one. If your files could be read in
+two ways, the cell stops, and names the parameter that settles it. [Your own data](../docs/own-data.md) has examples.
 """
 
-# %% tags=["images"]
+# %% tags=["data"]
+history = scores = None  # They would describe the earlier data.
 dataset = nbhelpers.load_images(
     data or nbhelpers.load_data("fashion_mnist", settings.preset),
     settings.folder / "shards",
-    image_size or (160 if model else None),  # Pretrained networks expect larger images.
+    160 if model and image_size is None else image_size,  # A pretrained network wants more detail.
     seed,
     image_feature,
     label_feature,
-    id_feature,
-    splits=splits,
-    labels=labels,
-    id_column=id_column,
-    label_column=label_column,
-    # Stopping early and turning a model down are choices, and test data must make none.
+    id_feature or None,
+    splits=splits or None,
+    labels=labels or None,
+    id_column=id_column or None,
+    label_column=label_column or None,
+    group_column=group_column or None,
     need_validation=patience is not None or min_accuracy is not None,
 )
 train_set, class_names = dataset.splits["train"], dataset.class_names
-plan = nbhelpers.plan_training(settings, dataset, strategy.num_replicas_in_sync, own_model=True)
-print("", dataset, plan, sep="\n")
+held_out = {
+    name: each for name, each in dataset.splits.items() if name != "train" and each.labelled
+}
+say(f"Each image has the shape {train_set.image_shape}. To change that, set image_size.")
 if dataset.submission:
-    print(f"submission.csv will hold {dataset.submission.kind(submission)}.")
+    say(f"submission.csv will hold {dataset.submission.kind(submission)}.")
 
 # %% [markdown]
 """
-### The model: edit this cell
+## The model: edit this cell
 
-It takes images with pixels from 0 to 1, and returns one score for each class. The scores may be
-logits, as here, or probabilities from a softmax: the notebook checks which before it compiles.
+It takes pixels from 0 to 1, and returns one score for each class. The scores may be logits, as here, or a softmax. Keras's own layers and
+`keras.ops` work on either backend. On a TPU, switch on bfloat16 by starting the cell with `keras.config.set_dtype_policy("mixed_bfloat16")`.
 
-On a TPU, switch on bfloat16 by starting this cell with `keras.config.set_dtype_policy("mixed_bfloat16")`.
-The last layer stays in float32, and so will the model that we export.
+With few images, **fine-tuning** a pretrained network usually does better. Set `model` to a name from `keras.applications`, and
+the second function is used instead.
 """
 
 
-# %% tags=["images", "model"]
+# %% tags=["model"]
 def own_model(image_shape, classes):
     return keras.Sequential(
         [
@@ -147,14 +188,6 @@ def own_model(image_shape, classes):
     )
 
 
-# %% [markdown]
-"""
-With few images, **fine-tuning** a pretrained network usually does better. Set `model` to a name
-from `keras.applications`, and this one is used instead, at a lower learning rate.
-"""
-
-
-# %% tags=["images"]
 def fine_tuned_model(image_shape, classes):
     backbone, preprocess = nbhelpers.build_backbone(model, backbone_weights, image_shape)
     for layer in backbone.layers:
@@ -171,356 +204,328 @@ def new_model():
 
 # %% [markdown]
 """
-### The batches
+## The batches
 
-Augmentation belongs in tf.data, on the host, because some of its ops do not compile for a TPU and
-others are slow there. Ours shifts each image a little, which suits most data; add flips if a
-mirror image keeps its class. The randomness is **stateless**, fixed by the seed and the step, so
-a resumed run sees the same images.
+A resumed run should see the very images that an unbroken run would see. So the order of each pass over the data depends only on
+the seed and the pass's number. The augmentation is **stateless**, which means that the seed and the step fix its randomness.
 
-A TPU wants every batch to have the same shape, so the last held-out batch is padded with rows
-whose weight is 0.
+Augmentation belongs in tf.data, on the host, because some of its ops do not compile for a TPU. Ours shifts each image a little.
+Add flips if a mirror image keeps its class.
+
+A TPU wants every batch to have one shape. So the training batches never end, and held-out images are padded as in
+[lesson 3](03_keras_fit.ipynb). The padding's rows have a weight of 0, and the real rows have more weight to make up for them.
 """
 
 
-# %% tags=["images"]
-def augment(step, batch):
-    pixels, classes = batch
-    size, key = pixels.shape[1], tf.stack([tf.constant(seed, tf.int64), step])
-    reach = max(size // 16, 1)
-    shifts = tf.random.stateless_uniform((2, len(classes), 1), key, -reach, reach + 1, tf.int32)
-    rows, columns = tf.unstack(tf.clip_by_value(tf.range(size) + shifts, 0, size - 1))
-    pixels = tf.gather(pixels, rows, axis=1, batch_dims=1)
-    return tf.gather(pixels, columns, axis=2, batch_dims=1), classes
+# %% tags=["batches"]
+def shuffled_pass(number):
+    order = {"seed": number + 1, "reshuffle_each_iteration": False}
+    buffer = min(10_000, 64 * 2**20 // math.prod(train_set.image_shape))  # At most 64 MB.
+    files = tf.data.Dataset.from_tensor_slices(list(train_set.files))
+    records = files.shuffle(len(files), **order).interleave(tf.data.TFRecordDataset, cycle_length=4)
+    return records.shuffle(buffer, **order)
 
 
-def batches_from(step):
-    batches = train_set.training_batches(plan.batch_size, seed, step)
-    return batches.enumerate(step).map(augment, tf.data.AUTOTUNE).prefetch(2)
+def scale(images, classes):
+    return tf.cast(images, tf.float32) * (1 / 255), tf.cast(classes, tf.int32)
 
 
-train_labels = train_set.labels
-held_out = {
-    name: split.evaluation_batches(plan.batch_size)
-    for name, split in dataset.splits.items()
-    if name != "train" and split.labelled
-}
+def for_training(step, records):
+    raw, whole = tf.io.FixedLenFeature([], tf.string), tf.io.FixedLenFeature([], tf.int64)
+    batch = tf.io.parse_example(records, {"image": raw, "label": whole})
+    images = tf.io.decode_raw(batch["image"], tf.uint8)
+    images = tf.reshape(images, (len(records), *train_set.image_shape))
 
-pixels, classes = next(iter(batches_from(0)))
-captions = [class_names[number] for number in classes[:16]]
-nbhelpers.plots.images(pixels[:16], captions, "What the model will see")
+    side, key = images.shape[1], tf.stack([tf.constant(seed, tf.int64), step])
+    reach = max(side // 16, 1)
+    shifts = tf.random.stateless_uniform((2, len(records), 1), key, -reach, reach + 1, tf.int32)
+    rows, columns = tf.unstack(tf.clip_by_value(tf.range(side) + shifts, 0, side - 1))
+    images = tf.gather(images, rows, axis=1, batch_dims=1)
+    return scale(tf.gather(images, columns, axis=2, batch_dims=1), batch["label"])
+
+
+def batches_for(first_step, steps, size):
+    tf.random.set_seed(seed)  # Each shuffle mixes this with its own seed.
+    first_pass, into_pass = divmod(first_step * size, dataset.train_examples)
+    last_pass = (first_step + steps) * size // dataset.train_examples
+    passes = [shuffled_pass(number) for number in range(first_pass, last_pass + 1)]
+    records = tf.data.Dataset.from_tensor_slices(passes).flat_map(lambda each: each).repeat()
+    batches = records.skip(into_pass).batch(size, drop_remainder=True).enumerate(first_step)
+    return batches.map(for_training, tf.data.AUTOTUNE).repeat().prefetch(2)
+
+
+def padded_batches(split, numbers):
+    real, size, in_a_call = len(split.labels), numbers.batch_size, numbers.steps_per_execution
+    steps = math.ceil(real / (size * in_a_call)) * in_a_call
+    rows = steps * size
+
+    def add_weights(row_numbers, batch):
+        return *scale(*batch), tf.where(row_numbers < real, rows / real, 0.0)
+
+    numbered = split.examples().repeat().take(rows).enumerate()
+    return numbered.batch(size, drop_remainder=True).map(add_weights).repeat().prefetch(2), steps
+
+
+images, classes = next(iter(batches_for(0, 1, 16)))
+nbhelpers.plots.images(images, [class_names[n] for n in classes], "What the model will see")
 
 # %% [markdown]
 """
-## Compile
+## The numbers
 
-From here to the export, nothing is about images.
+`choose_numbers` fills in what you left at `None`. Your own data is trained in full on any device. To try the notebook out first, set
+`preset` to `"quick"`, which makes a **trial** of a dozen steps. A run that names its `checkpoint_dir` is never a trial.
 
-A loss that takes probabilities for logits still trains, badly, and reports wrong figures. So we
-run two examples through an untrained copy of the model, and look at what comes out.
+Two mistakes would train without any error. A loss may take probabilities for logits, or a label may lie beyond the model's
+outputs, which JAX scores as no loss. So before we compile, we run two images through an untrained model and look at its outputs.
 """
 
-# %%
-inputs, _ = next(iter(batches_from(0)))
-draft = new_model()
-outputs = keras.ops.convert_to_numpy(
-    draft(keras.tree.map_structure(lambda x: x[:2].numpy(), inputs))
-)
-has_sigmoid = getattr(draft.layers[-1], "activation", None) is keras.activations.sigmoid
-if outputs.shape[-1] != len(class_names) or has_sigmoid:
-    raise nbhelpers.ParameterError(f"End the model with layers.Dense({len(class_names)}).")
-from_logits = not (outputs.min() >= 0 and np.allclose(outputs.sum(axis=-1), 1, atol=0.02))
-print("The model returns", "logits." if from_logits else "probabilities.")
-del draft
 
-# On a CPU, XLA's convolutions are slower inside a loop of many steps.
-single_steps = settings.device == "cpu" and steps_per_execution is None
+# %% tags=["numbers"]
+def choose_numbers():
+    count, examples = strategy.num_replicas_in_sync, dataset.train_examples
+    size = batch_size or max(min(64, examples) // count, 1) * count
+    assert size % count == 0, f"batch_size={size} does not divide over {count} replicas."
+    assert size <= examples, f"batch_size={size} is more than the {examples} training examples."
+    steps = examples // size
+    rounds = 5 if model else min(max(500 // steps, 5), 30)  # A new model needs about 500 updates.
+    is_trial = bool(data) and preset == "quick" and not checkpoint_dir
+    if is_trial:
+        steps, rounds = min(steps, 6), 2
+    steps = steps_per_epoch or steps
+    # On a CPU, convolutions are slower inside a loop of many steps.
+    most_in_a_call = steps_per_execution or (1 if settings.device == "cpu" else 50)
+    return SimpleNamespace(
+        model=model or "own_model",
+        learning_rate=float(learning_rate or (1e-4 if model else 3e-3)),
+        batch_size=size,
+        epochs=epochs or rounds,
+        steps_per_epoch=steps,
+        steps_per_execution=max(n for n in range(1, most_in_a_call + 1) if steps % n == 0),
+        trial=is_trial,
+    )
 
 
-def compiled_model():
+def returns_logits(untrained):
+    inputs, _ = next(batches_for(0, 1, 2).as_numpy_iterator())
+    outputs, classes = keras.ops.convert_to_numpy(untrained(inputs)), len(class_names)
+    has_sigmoid = getattr(untrained.layers[-1], "activation", None) is keras.activations.sigmoid
+    assert outputs.shape[-1] == classes and not has_sigmoid, f"End the model with Dense({classes})."
+    return not (outputs.min() >= 0 and np.allclose(outputs.sum(axis=-1), 1, atol=0.02))
+
+
+def compiled_model(numbers):
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=returns_logits(new_model()))
+    total_steps = numbers.epochs * numbers.steps_per_epoch
+    rate = keras.optimizers.schedules.CosineDecay(numbers.learning_rate, total_steps)
     keras.utils.set_random_seed(seed)
     with strategy.scope():
         net = new_model()
-        rate = keras.optimizers.schedules.CosineDecay(plan.learning_rate, plan.steps)
         net.compile(
             keras.optimizers.Adam(rate),
-            keras.losses.SparseCategoricalCrossentropy(from_logits=from_logits),
+            loss,
             weighted_metrics=["accuracy"],  # Plain `metrics` would count the padding.
-            steps_per_execution=1 if single_steps else plan.steps_per_execution,
+            steps_per_execution=numbers.steps_per_execution,
         )
     return net
 
 
 # %% [markdown]
 """
-## Preflight
+## Check before you train
 
-This checks the training step and its batches for a TPU, without using one. It estimates the memory
-and the time, and says "likely passes" if there is room to spare. Where the real TPU compiler can be
-had, as on Colab and Kaggle, it asks that for the memory instead, which takes longer. A failed check
-does not stop the notebook, since a CPU or GPU may still train the model, so read the report before
-you switch runtimes.
-
-Look at how many times its data each tensor takes. A TPU stores a tensor in tiles of 8 x 128 numbers, and the default
-batch gives each of eight chips only 8 small images, which fill little of a tile
-([lesson 10](10_preflight.ipynb)). That is harmless while memory is plentiful, and shrinks as you
-raise `batch_size` for the TPU.
-
-The report names the backend that it judged, which is the one in use. JAX compiles some ops that
-TensorFlow cannot, so check with the `backend` that you will use on the TPU.
+**Preflight**, from [lesson 10](10_preflight.ipynb), checks the training step and its batches for a TPU, without using one. It
+estimates the memory and the time, and says "likely passes" if there is room to spare. It judges the backend that is in use, so
+check with the one that you will use on the TPU. A failed check does not stop the notebook, since a CPU or GPU may still train the model.
 """
 
 # %% tags=["nbval-ignore-output"]
-report = None
+asked, report = choose_numbers(), None
 if preflight_tpu:
+    validation = "validation" in held_out and padded_batches(held_out["validation"], asked)[0]
     report = nbhelpers.preflight(
-        compiled_model(),
+        compiled_model(asked),
         preflight_tpu,
-        data=batches_from(0),
-        validation_data=held_out.get("validation"),
-        examples=plan.steps * plan.batch_size,
+        data=batches_for(0, asked.steps_per_epoch, asked.batch_size),
+        validation_data=validation or None,
+        examples=asked.epochs * asked.steps_per_epoch * asked.batch_size,
         method=preflight_method,
     )
 report
 
 # %% [markdown]
 """
-## Train
-
-This cell holds the choices that `fit` offers. Add any Keras callback of your own to the list.
+Before you commit to hours of training, we time a few real steps of a model that we then throw away. The estimate leaves out
+compiling and validation. If it is too long, interrupt the notebook, and lower `image_size` or `epochs`, or move to a TPU.
 """
 
-# %% tags=["callbacks"]
-callbacks = [keras.callbacks.TerminateOnNaN()]
-if patience:
-    callbacks.append(keras.callbacks.EarlyStopping(patience=patience, restore_best_weights=True))
+# %% tags=["estimate", "nbval-ignore-output"]
+asked = choose_numbers()
+few = asked.steps_per_execution * max(10 // asked.steps_per_execution, 2)  # Whole calls.
+clock = nbhelpers.EpochTimer(asked.batch_size)  # It leaves out the first call, which compiles.
+options = {"steps_per_epoch": few, "callbacks": [clock], "shuffle": False, "verbose": 0}
+compiled_model(asked).fit(batches_for(0, few, asked.batch_size), **options)
 
-class_weight = None
-if balance_classes:
-    counts = np.bincount(np.ravel(train_labels), minlength=len(class_names)).clip(min=1)
-    class_weight = dict(enumerate(counts.mean() / counts))
-
-verbose = 2  # A line for each epoch; 1 draws a progress bar.
+estimated_seconds = clock.seconds_per_step * asked.epochs * asked.steps_per_epoch
+kind = "Only a trial" if asked.trial else "Training"
+say(f"{kind}: {asked.epochs} epochs of {asked.steps_per_epoch} batches of {asked.batch_size}.")
+say(f"Estimated from {few} steps on this device: {estimated_seconds / 60:,.1f} minutes in all.")
 
 # %% [markdown]
 """
-`Checkpoints`, from [lesson 11](11_checkpoints.ipynb), is one more callback, and saves after each
-epoch. If the run is cut off, set `checkpoint_dir` to the folder printed here and run all again. In
-Colab, start with a folder on Drive.
+## Train
 
-Three things make the resumed run equal to an unbroken one. The batches begin at the restored step,
-`initial_epoch` tells `fit` how far it had come, and the checkpoint remembers how much patience the
-callbacks had left. It refuses to resume if the seed, the batch or the data has changed.
+`Checkpoints`, from [lesson 11](11_checkpoints.ipynb), is a callback that saves after each epoch. If the run is cut off, set the
+`checkpoint_dir` that this cell prints, and run all again. The batches then begin at the restored step, and `initial_epoch` tells
+`fit` how far it had come. A checkpoint refuses to resume if the seed, the batch or the data has changed.
+If you have no validation split, `fit` watches nothing, since the test split is scored only once.
 """
 
-# %% tags=["nbval-ignore-output"]
-net = compiled_model()
-folder = checkpoint_dir or settings.new_folder("checkpoints")
+# %% tags=["training", "nbval-ignore-output"]
+history = scores = None  # Until this run has finished.
+used = choose_numbers()
+size, steps = used.batch_size, used.steps_per_epoch
+callbacks = [keras.callbacks.TerminateOnNaN()]  # Add any of your own.
+options = {"shuffle": False, "verbose": 2}
+if "validation" in held_out:
+    batches, validation_steps = padded_batches(held_out["validation"], used)
+    options |= {"validation_data": batches, "validation_steps": validation_steps}
+if patience:
+    assert "validation" in held_out, "patience needs validation data. Run the data cell again."
+    callbacks.append(keras.callbacks.EarlyStopping(patience=patience, restore_best_weights=True))
+if balance_classes:
+    counts = np.bincount(train_set.labels, minlength=len(class_names)).clip(min=1)
+    options["class_weight"] = dict(enumerate(counts.mean() / counts))
+
+net = compiled_model(used)
 checkpoints = nbhelpers.Checkpoints(
-    folder,
+    checkpoint_dir or new_checkpoint_folder(),
     net,
     callbacks=callbacks,
     seed=seed,
-    batch_size=plan.batch_size,
-    learning_rate=plan.learning_rate,
+    batch_size=size,
+    learning_rate=used.learning_rate,
     balance_classes=balance_classes,
     data=dataset.fingerprint,
 )
 start = checkpoints.restore()
-epochs_done = start // plan.steps_per_epoch
-print(f"Starting at step {start}, with checkpoints in {folder}")
+if not used.trial:
+    say(f'Starting at step {start}. To resume this run, set checkpoint_dir="{checkpoints.folder}"')
 
-watched = "validation" if "validation" in held_out else "test"
-if watched == "test":
-    print("There is no validation split, so val_ figures are the test split's. Only watch them.")
-
-timer = nbhelpers.EpochTimer(plan.batch_size)
+timer = nbhelpers.EpochTimer(size)
 net.fit(
-    batches_from(start),
-    initial_epoch=epochs_done,
-    epochs=epochs_done if checkpoints.stopped_early else plan.epochs,
-    steps_per_epoch=plan.steps_per_epoch,
-    validation_data=held_out[watched],
-    class_weight=class_weight,
+    batches_for(start, max(used.epochs * steps - start, 0), size),
+    initial_epoch=start // steps,
+    epochs=0 if checkpoints.stopped_early else used.epochs,
+    steps_per_epoch=steps,
     callbacks=[*callbacks, timer, checkpoints],  # Last, so that it sees what the others decided.
-    shuffle=False,  # The batches are shuffled already.
-    verbose=verbose,
+    **options,
 )
-
 history = checkpoints.history  # Unlike fit's, it includes the epochs before a restart.
+
 if history:
-    curves = {"training (running mean)": history["loss"], watched: history["val_loss"]}
-    curves = {name: dict(zip(history["epoch"], y, strict=True)) for name, y in curves.items()}
-    nbhelpers.plots.lines(curves, "Loss during training", "epoch", "cross-entropy")
+    curves = {"training": history["loss"]}
+    if "validation" in held_out:
+        curves["validation"] = history["val_loss"]
+    by_epoch = {name: dict(enumerate(each, history["epoch"][0])) for name, each in curves.items()}
+    nbhelpers.plots.lines(by_epoch, "Loss during training", "epoch", "loss")
 
 # %% [markdown]
 """
-## Evaluate and export
+## Score and export
 
-Every labelled split that was held out gets a score. Set it beside that of always guessing the
-commonest class, which is what a model that learnt nothing achieves.
+We predict each split that was held out, and cut off the padding's rows. Compare the accuracy with that of always guessing the
+commonest class, which is what a model that learned nothing achieves.
 """
 
-# %% tags=["nbval-ignore-output"]
-scores = {}
-for name, batches in held_out.items():
-    examples = batches.unbatch().filter(lambda x, y, weight: tf.reduce_max(weight) > 0)
-    truth = np.array([y for _, y, _ in examples.as_numpy_iterator()])
-    predicted = nbhelpers.predict(net, examples, plan.batch_size)
-    scores[name] = nbhelpers.score(predicted, truth, from_logits=from_logits)
-    commonest = np.bincount(truth.ravel()).max() / truth.size
-    print(f"{name}: {scores[name]}; always guessing one class gives {commonest:.4f}")
-scored = "test" if "test" in scores else "validation"
+# %% tags=["scoring", "nbval-ignore-output"]
+assert history is not None, "Training did not finish. Run its cell again."
+scores, measured, outputs = None, {}, {}
+for name in sorted(dataset.splits.keys() - {"train"}):
+    truth = dataset.splits[name].labels
+    batches, count = padded_batches(dataset.splits[name], used)
+    outputs[name] = net.predict(batches, steps=count, verbose=0)[: len(truth)]
+    assert np.isfinite(outputs[name]).all(), "The outputs are not finite. Lower learning_rate."
+    if name in held_out:  # A competition's test images have no labels.
+        loss = float(net.loss(truth, outputs[name]))
+        accuracy = np.mean(outputs[name].argmax(axis=1) == truth)
+        measured[name] = {"loss": loss, "accuracy": accuracy, "examples": len(truth)}
+        guessing = np.bincount(truth).max() / len(truth)
+        print(f"{name}: loss {loss:.4f}, accuracy {accuracy:.4f}; guessing gives {guessing:.4f}")
 
-assert np.isfinite(scores[scored].loss), "The loss is not finite. Lower learning_rate."
 if min_accuracy is not None:
-    reached = scores["validation"].accuracy
+    assert "validation" in held_out, "min_accuracy needs validation data. Run the data cell again."
+    reached = measured["validation"]["accuracy"]
     assert reached >= float(min_accuracy), (
         f"The validation accuracy is {reached:.4f}, which is below min_accuracy={min_accuracy}."
     )
+scores, scored = measured, "test" if "test" in measured else "validation"
 
 # %% [markdown]
 """
-We export a copy of the model that is outside the strategy, as in [lesson 6](06_cpu_inference.ipynb), so
-that it loads anywhere. So that a run that fails replaces nothing, every file goes first into a subfolder called `draft`.
-**The notebook's last cell puts them in place**, and writes the figures to `results.json`, where `nbhelpers compare` finds them.
+We save a float32 copy of the model, made outside the strategy. A second process turns that into a SavedModel with TensorFlow on
+the CPU, because an older TensorFlow cannot read one that JAX exported ([lesson 6](06_cpu_inference.ipynb)). That process does not know any
+layers of your own, so a model that has some is exported from here.
+
+Every file goes first into a subfolder called `draft`, so that a run that fails replaces nothing. **The notebook's last cell puts them in place.**
 """
 
-# %%
+# %% tags=["export"]
+assert scores, "The model that was trained last has not been scored. Run that cell first."
 export = settings.draft / "export"
 export.mkdir(exist_ok=True)
+policy, distribution = keras.config.dtype_policy(), keras.distribution.distribution()
+keras.config.set_dtype_policy("float32")
 keras.distribution.set_distribution(None)
-keras.config.set_dtype_policy("float32")  # Whatever it trained in, a CPU is quicker in this.
 with keras.device("cpu"):
     cpu_net = new_model()
     cpu_net.set_weights(net.get_weights())
     cpu_net.save(export / "model.keras")
-    cpu_net.export(str(export / "saved_model"), verbose=False, **settings.cpu_export_options)
-print("Exported model.keras and saved_model.")
+
+# A chip can serve only one process, and these variables hide it from the second.
+variables = {name: value for name, value in os.environ.items() if "PLUGGABLE" not in name}
+variables |= {"TPU_LOAD_LIBRARY": "0", "JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": "-1"}
+variables["KERAS_BACKEND"] = "tensorflow"
+script = "import keras; keras.saving.load_model('model.keras').export('saved_model')"
+command = [sys.executable, "-c", script]
+done = subprocess.run(command, cwd=export, env=variables, capture_output=True, text=True)
+if done.returncode:
+    say(f"Exporting from here, since the second process failed: {done.stderr[-500:]}")
+    with keras.device("cpu"):
+        cpu_net.export(str(export / "saved_model"), verbose=False, **settings.cpu_export_options)
+keras.config.set_dtype_policy(policy)  # Both are global, and you may want to train again.
+keras.distribution.set_distribution(distribution)
 
 # %% [markdown]
 """
-## Text, tables or masks
+## Predictions
 
-<details><summary>What to replace</summary>
-
-Delete the sections "Your images" and "Predictions for images". In place of the first, paste one of
-these three cells, and after it the fourth. Each of the three reads the file that `data` names, and
-defines the inputs `x`, the class numbers `y`, `class_names` and `new_model`.
-
-**Text**, from a CSV with the columns `text` and `label`. A TPU has no strings, so words become
-numbers on the host, and every text gets the same length. New text will need the same vocabulary, so it is saved.
-
-```python
-import pandas as pd
-
-table = pd.read_csv(data, dtype=str)
-texts = table["text"].fillna("").tolist()
-y, class_names = pd.factorize(table["label"], sort=True)
-vectorizer = layers.TextVectorization(max_tokens=10_000, output_sequence_length=200)
-vectorizer.adapt(texts)
-x = np.asarray(vectorizer(texts), "int32")
-(settings.draft / "vocabulary.json").write_text(json.dumps(vectorizer.get_vocabulary()))
-
-
-def new_model():
-    tokens = keras.Input((200,), dtype="int32")
-    meaning = layers.GlobalAveragePooling1D()(layers.Embedding(10_000, 32)(tokens))
-    return keras.Model(tokens, layers.Dense(len(class_names))(meaning))
-```
-
-**A table**, from a CSV with a column `label`, and numbers without gaps in the others.
-
-```python
-import pandas as pd
-
-table = pd.read_csv(data)
-y, class_names = pd.factorize(table.pop("label"), sort=True)
-x = table.to_numpy("float32")
-
-
-def new_model():
-    standardise = layers.Normalization(mean=x.mean(axis=0), variance=x.var(axis=0))
-    hidden = layers.Dense(64, activation="relu")
-    return keras.Sequential([keras.Input(x.shape[1:]), standardise, hidden, layers.Dense(len(class_names))])
-```
-
-**Masks**, from an `.npz` with uint8 `images` shaped (n, height, width, channels), and `masks`
-shaped (n, height, width) that give each pixel's class. Leave `balance_classes` off.
-
-```python
-arrays = np.load(data)
-class_names = np.unique(arrays["masks"])
-x, y = arrays["images"], np.searchsorted(class_names, arrays["masks"]).astype("int32")
-
-
-def new_model():
-    hidden = [layers.Conv2D(16, 3, padding="same", activation="relu") for _ in range(2)]
-    return keras.Sequential([keras.Input(x.shape[1:]), *hidden, layers.Conv2D(len(class_names), 1)])
-```
-
-**Then, for all three**, hold out a fifth and make the batches.
-
-```python
-import hashlib
-from functools import partial
-from types import SimpleNamespace
-
-if (y < 0).any() or np.isnan(x).any():
-    raise nbhelpers.DataError("Some labels or numbers are missing. Fill them in, or drop the rows.")
-held, kept = np.split(np.random.default_rng(seed).permutation(len(y)), [len(y) // 5])
-fingerprint = hashlib.sha256(x.tobytes() + y.tobytes()).hexdigest()
-dataset = SimpleNamespace(label=data, train_examples=len(kept), fingerprint=fingerprint, skipped={})
-plan = nbhelpers.plan_training(settings, dataset, strategy.num_replicas_in_sync, own_model=True)
-
-class_names, train_labels = [str(name) for name in class_names], y[kept]
-batches_from = partial(nbhelpers.training_batches, x[kept], y[kept], plan.batch_size, seed)
-held_out = {"validation": nbhelpers.evaluation_batches(x[held], y[held], plan.batch_size)}
-print(f"{len(kept):,} training examples, of the classes {class_names}", plan, sep="\n")
-```
-
-</details>
+`predictions.csv` has a row for each test image, or else for each validation image. A competition also gets `submission.csv`,
+with exactly the columns, rows and ids of its sample.
 """
 
-# %% [markdown]
-"""
-## Predictions for images
-
-`predictions.csv` is for you to read. It has a row for each test image, or else each validation
-image. A competition also gets `submission.csv`, with exactly the columns, rows and ids of its
-sample.
-"""
-
-
-# %% tags=["images", "nbval-ignore-output"]
-def probabilities_for(split):
-    outputs = nbhelpers.predict(net, split.examples(), plan.batch_size, scale_pixels=True)
-    return np.asarray(keras.ops.softmax(outputs)) if from_logits else outputs
-
-
+# %% tags=["predictions", "nbval-ignore-output"]
+assert scores, "The model that was trained last has not been scored. Run that cell first."
 last = "test" if "test" in dataset.splits else "validation"
-probabilities = {name: probabilities_for(dataset.splits[name]) for name in {last, scored}}
-dataset.write_predictions(settings.draft / "predictions.csv", last, probabilities[last])
-print(f"predictions.csv has {len(probabilities[last]):,} rows, for the {last} images.")
+from_logits = net.loss.get_config()["from_logits"]
+chances = np.asarray(keras.ops.softmax(outputs[last])) if from_logits else outputs[last]
+dataset.write_predictions(settings.draft / "predictions.csv", last, chances)
+print(f"predictions.csv has {len(chances):,} rows, for the {last} images.")
 if dataset.submission:
-    dataset.submission.write(settings.draft / "submission.csv", probabilities["test"], submission)
-    print("Wrote submission.csv.")
+    dataset.submission.write(settings.draft / "submission.csv", chances, submission)
 
-guesses = probabilities[scored].argmax(axis=1)
+guesses = outputs[scored].argmax(axis=1)
 nbhelpers.plots.confusion_matrix(dataset.splits[scored].labels, guesses, class_names)
 
 # %% [markdown]
 """
 ### A new photo, without `nbhelpers`
 
-A model is only right on inputs that were prepared as its training images were, so the steps are
-saved beside it, in `model.json`. The easiest one to forget is the first. A phone stores its
-pictures sideways, with a note of which way is up, and most libraries ignore the note.
-
-Unless you set `photo`, we make such a file from a held-out image.
+A model is only right on inputs that were prepared as its training images were, so we save the steps beside it, in `model.json`.
+The easiest one to forget is the first. A phone stores its pictures sideways, with a note of which way is up, and most libraries ignore the note.
 """
 
-# %% tags=["images"]
+# %%
 about = {
     "class_names": class_names,
     "image_shape": train_set.image_shape,
@@ -537,22 +542,18 @@ about = {
 }
 (export / "model.json").write_text(json.dumps(about, indent=2))
 
-photo_file = photo or io.BytesIO()
+photo_file = os.path.expanduser(photo) if photo else io.BytesIO()
 if not photo:
     pixels, number = next(dataset.splits[scored].examples().as_numpy_iterator())
-    note = Image.Exif()
-    note[0x0112] = 6  # Orientation: turn a quarter clockwise to view.
-    sideways = Image.fromarray(pixels).resize((600, 600), Image.Resampling.NEAREST).rotate(90)
-    sideways.save(photo_file, "JPEG", exif=note)
-    print("A sideways JPEG of the class", class_names[number])
+    Image.fromarray(pixels).save(photo_file, "PNG")
+    print("A held-out image of the class", class_names[number])
 
 # %% [markdown]
 """
-This cell is all that your application needs. Copy it, and give `classify` the export's folder
-and an image file.
+The next cell is all that your application needs. Copy it, and give `classify` the export's folder and an image file.
 """
 
-# %% tags=["images", "recipe", "nbval-ignore-output"]
+# %% tags=["classify", "nbval-ignore-output"]
 import json
 from pathlib import Path
 
@@ -587,10 +588,9 @@ classify(export, photo_file)
 """
 ## Exercise
 
-`photos` is a tf.data.Dataset of `(image, label)` pairs, and the images come in all sizes. A model
-with `Input((None, None, 3))` takes these batches on a GPU, but a TPU would compile again for every
-new shape. Change the batches until preflight has nothing to say, with images of `side` x `side`. The
-check shows you its first complaint.
+`photos` is a tf.data.Dataset of `(image, label)` pairs, and the images come in all sizes. A model with `Input((None, None, 3))` takes
+these batches on a GPU, but a TPU would compile again for every new shape. Change the batches until preflight has nothing to say,
+with images of `side` x `side`. The check shows you its first complaint.
 """
 
 
@@ -622,48 +622,47 @@ nbhelpers.exercises.check(one_shape)
 ## Takeaways
 
 - Read what the data cell understood before you trust any score.
-- Get it right on the CPU with a few steps, pass preflight, and only then change the runtime.
-- On the TPU, set `batch_size` to 128 for each replica, or as near as a small data set allows, and raise the
-  learning rate with it ([lesson 9](09_imdb_lstm.ipynb)). To try several values, run
-  `nbhelpers sweep my_copy.ipynb -p learning_rate 0.001 0.003 -p batch_size 512 1024 --out sweep`.
-- `fit` needs `steps_per_execution` to divide the epoch, so the plan lowers it until it does. If the
-  plan shows only a few steps an execution, set `steps_per_epoch` to a round number.
-- If steps are far slower than preflight's estimate, look at the input first ([lesson
-  7](07_input_pipeline.ipynb)).
-
-When the notebook is right on your laptop, [send it to a free TPU](../docs/free-tpu.md).
+- Make a trial on the CPU, pass preflight, and only then [move to a free TPU](../docs/free-tpu.md).
+- On a TPU, raise `batch_size` towards 128 for each replica, and the learning rate with it. To try several values, run
+  `nbhelpers sweep my_copy.ipynb -p learning_rate 0.001 0.003 -p patience 3 --out sweep`.
+- `steps_per_execution` is lowered until it divides the epoch, so on a TPU set `steps_per_epoch` to a multiple of 50.
+- If steps are far slower than preflight's estimate, look at the input first ([lesson 7](07_input_pipeline.ipynb)).
 
 Next: [15. A custom loop on JAX](15_jax_custom_loop.ipynb).
 """
 
 # %% tags=["bookkeeping", "nbval-ignore-output"]
 # Bookkeeping: put this run's files in place, and its figures in results.json.
-figures = {"step_seconds": timer.seconds_per_step}
-estimate = report
+assert scores, "The model that was trained last has not been scored. Run that cell first."
+taken, estimate = int(net.optimizer.iterations.numpy()), report
 if settings.device == "tpu":  # The chips that ran it need not be those of preflight_tpu.
-    tpu = settings.tpu_slice(plan.replicas)
-    estimate = nbhelpers.preflight(net, tpu, data=batches_from(0), method="estimate")
+    tpu = settings.tpu_slice(strategy.num_replicas_in_sync)
+    estimate = nbhelpers.preflight(net, tpu, data=batches_for(0, 1, size), method="estimate")
+
+figures = vars(used) | {"epochs": math.ceil(taken / steps)}
+figures |= {f"test_{name}": value for name, value in scores[scored].items()}
+figures |= {f"validation_{name}": value for name, value in scores.get("validation", {}).items()}
+if data:
+    figures["preset"] = "quick" if used.trial else "full"
 if estimate:
-    figures |= {
-        "estimated_step_seconds": estimate.estimated_step_seconds,
-        "estimated_for": estimate.tpu,
-    }
-if "validation" in scores:
-    figures["validation_loss"], figures["validation_accuracy"], _ = scores["validation"]
-else:  # So that nothing ranks runs by the test split without saying so.
+    figures["estimated_step_seconds"] = estimate.estimated_step_seconds
+    figures["estimated_for"] = estimate.tpu
+if "validation" not in scores:  # Any such figures in a checkpoint are then the test split's.
     history = {name.replace("val_", "test_"): values for name, values in history.items()}
 
 results = nbhelpers.save_results(
     settings,
-    plan,
-    dataset,
-    scores[scored],
     **figures,
+    replicas=strategy.num_replicas_in_sync,
+    optimizer=type(net.optimizer).__name__,
+    data=dataset.label,
+    train_examples=dataset.train_examples,
     history=history,
-    steps=net.optimizer.iterations.numpy(),
+    steps=taken,
     start_step=start,
-    steps_per_execution=net.steps_per_execution,
+    step_seconds=timer.seconds_per_step,
     examples_per_second=timer.examples_per_second,
+    estimated_training_seconds=estimated_seconds,
     scored_split=scored,
     class_names=class_names,
     skipped=dataset.skipped,

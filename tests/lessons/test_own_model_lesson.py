@@ -5,43 +5,284 @@ import json
 import re
 import shutil
 import sys
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
 
+import keras
 import nbformat
 import numpy as np
 import pandas as pd
 import pytest
+import tensorflow as tf
 from conftest import cli, run
-from image_folders import NAMES, write_clean, write_competition, write_untidy
+from image_folders import NAMES, write_clean, write_competition, write_files, write_untidy
+from lesson_parts import command_for
 from test_release import RELEASES
 
 import nbhelpers
-from nbhelpers.images.files import Decoder, resized
-from nbhelpers.tools.lessons import find_notebook, read_notebook, tagged
+from nbhelpers.tools.lessons import tagged
+from scripts.cells import execute, twin_of
 
-LESSON = find_notebook("14")
 FASHION = nbhelpers.load_data("fashion_mnist")
 X, Y = FASHION.x_train, FASHION.y_train
-later_lesson = pytest.mark.later_lesson
+later_lesson, slow = pytest.mark.later_lesson, pytest.mark.slow
 QUICKLY = {"replicas": 1, "preflight_tpu": None}
+DEFINITIONS = ("drive", "data", "model", "batches", "numbers")
+
+
+class Notebook(dict):
+    """The lesson's variables in this process, after its set-up."""
+
+    def __init__(self, **parameters):
+        self.cells = twin_of(14)
+        self.run("parameters")
+        self.update(QUICKLY | parameters)
+        self.run("setup", "imports")
+
+    def run(self, *tags):
+        for tag in tags:
+            [cell] = tagged(self.cells, tag)
+            execute(cell.source, self)
+        return self
+
+    def edit(self, tag, old, new):
+        [cell] = tagged(self.cells, tag)
+        assert old in cell.source
+        cell.source = cell.source.replace(old, new)
+        return self
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    yield
+    keras.distribution.set_distribution(None)
+    keras.config.set_dtype_policy("float32")
+
+
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory):
+    return str(write_clean(tmp_path_factory.mktemp("photos"), X[:120], Y[:120]))
 
 
 def run_lesson(out, notebook=None, **parameters):
     out.mkdir(exist_ok=True)
-    nbformat.write(notebook or read_notebook(LESSON), out / "copy.ipynb")
-    pairs = [word for name, value in parameters.items() for word in ("-p", name, value)]
-    done = cli("run", out / "copy.ipynb", *pairs, "--out", out)
+    nbformat.write(notebook or twin_of(14), out / "copy.ipynb")
+    done = cli(*command_for(out / "copy.ipynb", out, **parameters))
     assert done.returncode == 0, done.stdout + done.stderr
     return json.loads((out / "copy" / "results.json").read_text()), done.stdout
 
 
-@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("preflight_method", "guess"),
+        ("submission", "logits"),
+        ("patience", 0),
+        ("model", "MobileNetV9"),
+        ("photo", "missing.jpg"),
+    ],
+)
+def test_a_bad_parameter_is_refused_before_any_image_is_read(name, value):
+    with pytest.raises(AssertionError, match=name):
+        Notebook(**{name: value})
+
+
+@pytest.mark.parametrize(
+    ("given", "said"),
+    [
+        ({"batch_size": 15, "replicas": 2}, "does not divide over 2 replicas"),
+        ({"batch_size": 128}, r"more than the \d+ training examples"),
+    ],
+)
+def test_a_batch_that_cannot_be_made_is_refused(photos, given, said):
+    with pytest.raises(AssertionError, match=said):
+        Notebook(data=photos, **given).run(*DEFINITIONS)["choose_numbers"]()
+
+
+@pytest.mark.parametrize("last_layer", ["Dense(classes - 1,", "Dense(classes, 'sigmoid',"])
+def test_outputs_that_do_not_fit_the_labels_are_refused(photos, last_layer):
+    lesson = Notebook(data=photos).edit("model", "Dense(classes,", last_layer)
+    with pytest.raises(AssertionError, match=r"End the model with Dense\(10\)"):
+        lesson.run(*DEFINITIONS, "training")
+
+
+def test_own_data_gets_the_same_numbers_on_a_cpu_unless_a_trial_is_asked_for(tmp_path):
+    large = X[:900].repeat(3, axis=1).repeat(3, axis=2)
+    np.savez(tmp_path / "d.npz", x_train=large, y_train=Y[:900], x_test=large[:50], y_test=Y[:50])
+    lesson = Notebook(data="d.npz").run(*DEFINITIONS)
+    assert lesson["train_set"].image_shape == (84, 84, 3)
+
+    def schedule(**changes):
+        lesson.update(changes)
+        numbers = lesson["choose_numbers"]()
+        return numbers.trial, numbers.epochs, numbers.steps_per_epoch, numbers.batch_size
+
+    assert schedule() == schedule(preset="full") == (False, 30, 900 // 64, 64)
+    assert schedule(preset="quick") == (True, 2, 6, 64)
+    assert schedule(preset="quick", checkpoint_dir="saved") == (False, 30, 900 // 64, 64)
+
+
+def test_a_pass_has_each_image_once_and_resumes_anywhere(photos):
+    lesson = Notebook(data=photos).run(*DEFINITIONS)
+    truth = lesson["train_set"].labels
+
+    def batches(first_step, steps, size):
+        return list(lesson["batches_for"](first_step, steps, size).take(steps).as_numpy_iterator())
+
+    (images, first), (_, second) = batches(0, 2, len(truth))
+    assert sorted(first) == sorted(second) == sorted(truth) and list(first) != list(second)
+    assert (images.min(), images.max()) == (0, pytest.approx(1))
+    unbroken = batches(0, 20, 16)
+    tf.random.set_seed(5)
+    np.testing.assert_equal(batches(7, 13, 16), unbroken[7:])
+
+
+@later_lesson
+@pytest.mark.both_backends
+def test_the_training_cell_repeats_itself_and_its_scores_leave_out_the_padding(photos, capsys):
+    given = {"image_size": 8, "batch_size": 16, "epochs": 1, "steps_per_execution": 4}
+    lesson = Notebook(data=photos, replicas=2, **given).run(*DEFINITIONS, "estimate")
+    assert re.search(r"1 epochs of 6 batches.*\nEstimated from 9 steps", capsys.readouterr().out)
+    assert lesson["estimated_seconds"] == pytest.approx(6 * lesson["clock"].seconds_per_step)
+
+    first = lesson.run("training")["history"]
+    assert lesson.run("training", "scoring")["history"] == first
+    assert (lesson["start"], int(lesson["net"].optimizer.iterations.numpy())) == (0, 6)
+
+    split = lesson["held_out"]["validation"]
+    images, truth = next(split.examples().batch(1000).as_numpy_iterator())
+    logits = np.asarray(lesson["net"](images / np.float32(255)))
+    loss = np.mean(keras.losses.sparse_categorical_crossentropy(truth, logits, from_logits=True))
+    exact = {"loss": loss, "accuracy": np.mean(logits.argmax(axis=1) == truth)}
+    np.testing.assert_allclose(lesson["outputs"]["validation"], logits, atol=1e-5)
+    for name, value in exact.items():
+        assert lesson["scores"]["validation"][name] == pytest.approx(value, 1e-5)
+        assert first[f"val_{name}"] == pytest.approx([value], 1e-5)
+
+    lesson["learning_rate"] = 1e38
+    with pytest.raises(FloatingPointError):
+        lesson.run("training")
+    with pytest.raises(AssertionError, match="Training did not finish"):
+        lesson.run("scoring")
+
+
+@pytest.fixture
+def patients(tmp_path):
+    """Twenty patients to train on, with six images each, and a labelled test split of others."""
+    names = [f"{row}.png" for row in range(150)]
+    write_files(tmp_path / "d" / "images", names, X)
+    table = pd.DataFrame({"id": names, "label": np.arange(150) % 2, "patient": np.arange(150) // 6})
+    table[:120].to_csv(tmp_path / "d" / "train.csv", index=False)
+    table[120:].to_csv(tmp_path / "d" / "test.csv", index=False)
+    return "d"
+
+
+@pytest.mark.parametrize("choice", [{"patience": 2}, {"min_accuracy": 0.5}], ids=str)
+def test_the_split_that_makes_choices_holds_whole_patients(patients, choice):
+    splits = Notebook(data=patients, group_column="patient", **choice).run("data")["dataset"].splits
+    train, validation = (
+        {int(Path(name).stem) // 6 for name in splits[each].names}
+        for each in ("train", "validation")
+    )
+    assert validation and not train & validation and train | validation == set(range(20))
+
+
+def test_patients_are_not_split_for_want_of_group_column(patients):
+    with pytest.raises(ValueError, match="group_column"):
+        Notebook(data=patients, patience=2).run("data")
+
+
+def on_colab(monkeypatch, mount, **parameters):
+    colab = SimpleNamespace(drive=SimpleNamespace(mount=mount))
+    monkeypatch.setitem(sys.modules, "google.colab", colab)
+    lesson = Notebook(**parameters)
+    lesson["settings"] = replace(lesson["settings"], platform="Colab")
+    return lesson
+
+
+@pytest.mark.parametrize(
+    ("checkpoint_dir", "mounts"),
+    [(None, True), ("", True), ("/content/drive/MyDrive/run", True), ("elsewhere", False)],
+)
+def test_colab_mounts_drive_to_start_or_to_resume_there(monkeypatch, checkpoint_dir, mounts):
+    mounted = []
+    on_colab(monkeypatch, mounted.append, checkpoint_dir=checkpoint_dir).run("drive")
+    assert mounted == ["/content/drive"] * mounts
+
+
+def test_colab_without_drive_stops_and_asks_where(monkeypatch):
+    def decline(_):
+        raise ValueError("mount failed")
+
+    with pytest.raises(nbhelpers.SetupError, match=r"mount failed.*set checkpoint_dir"):
+        on_colab(monkeypatch, decline).run("drive")
+
+
+@later_lesson
+def test_colab_saves_on_drive_and_prints_what_resumes_it(photos, tmp_path, monkeypatch, capsys):
+    def mount(folder):
+        Path(folder, "MyDrive").mkdir(parents=True)
+
+    lesson = on_colab(monkeypatch, mount, data=photos, image_size=8, epochs=1)
+    lesson.edit("drive", "/content/drive", str(tmp_path / "drive")).run(*DEFINITIONS, "training")
+    printed = re.search('checkpoint_dir="(.*)"', capsys.readouterr().out)[1]
+    assert list(map(str, tmp_path.glob("drive/MyDrive/checkpoints-2*"))) == [printed]
+    assert not list(tmp_path.glob("outputs/*/checkpoints*"))
+
+    lesson["checkpoint_dir"] = printed
+    assert lesson.run("training")["start"] == 1
+
+
+OWN_LAYER = """
+@keras.saving.register_keras_serializable()
+class Halve(layers.Layer):
+    def call(self, x):
+        return x / 2
+
+
+def own_model(image_shape, classes):
+    return keras.Sequential(
+        [keras.Input(image_shape), Halve(), layers.Flatten(), layers.Dense(classes)]
+    )
+"""
+
+
+@pytest.mark.both_backends
+@pytest.mark.parametrize(
+    "has_own_layer", [pytest.param(False, marks=later_lesson), pytest.param(True, marks=slow)]
+)
+def test_the_saved_model_is_the_trained_one_in_float32(photos, has_own_layer, capsys):
+    lesson = Notebook(data=photos, image_size=8, epochs=1, replicas=2).run(*DEFINITIONS)
+    if has_own_layer:
+        execute(OWN_LAYER, lesson)
+    keras.config.set_dtype_policy("mixed_bfloat16")
+    distribution = keras.distribution.distribution()
+    lesson.run("training", "scoring", "export")
+    assert keras.config.dtype_policy().name == "mixed_bfloat16"
+    assert keras.distribution.distribution() is distribution
+    assert ("Exporting from here" in capsys.readouterr().out) == has_own_layer
+
+    folder = lesson["export"] / "saved_model"
+    images, _ = next(lesson["held_out"]["validation"].examples().batch(7).as_numpy_iterator())
+    served = tf.saved_model.load(str(folder))
+    logits = served.serve(images / np.float32(255))
+    assert logits.dtype == tf.float32
+    np.testing.assert_allclose(logits, lesson["outputs"]["validation"][:7], atol=0.05)
+    # JAX's own export is one such op, which an older TensorFlow cannot read.
+    assert has_own_layer or b"XlaCallModule" not in (folder / "saved_model.pb").read_bytes()
+
+
+@slow
 @pytest.mark.parametrize("backend", ["tensorflow", "jax"])
 def test_a_competition_with_only_data_set(tmp_path, backend):
     root = write_competition(tmp_path / "d", X[:5000], Y[:5000], FASHION.x_test[:500])
     results, said = run_lesson(tmp_path / "out", data=root, backend=backend)
     assert results["validation_accuracy"] >= 0.8
     assert results["history"]["val_accuracy"][-1] == pytest.approx(results["validation_accuracy"])
-    assert "train: 4,000 images from train_images/ in train.csv" in said
+    assert (results["preset"], results["steps_per_epoch"]) == ("full", 4000 // 64)
+    assert said.index("train: 4,000 images") < said.index("Estimated from") < said.index("Train\n")
 
     sample = pd.read_csv(root / "sample_submission.csv", dtype=str)
     ours = pd.read_csv(tmp_path / "out" / "copy" / "submission.csv", dtype=str)
@@ -61,16 +302,15 @@ def test_the_released_lessons_checkpoint_resumes(tmp_path):
     assert results["history"]["epoch"] == [2, 3]
 
 
-@pytest.mark.slow
+@slow
 @pytest.mark.parametrize("backend", ["jax", "tensorflow"])
 def test_a_softmax_with_class_weights_and_patience_resumes_exactly(tmp_path, backend):
-    notebook = read_notebook(LESSON)
-    [model], [callbacks] = tagged(notebook, "model"), tagged(notebook, "callbacks")
+    notebook = twin_of(14)
+    [model] = tagged(notebook, "model")
     model.source = model.source.replace("Dense(classes,", "Dense(classes, 'softmax',")
     data = write_clean(tmp_path / "d", X[:600], Y[:600])
     options = {"data": data, "backend": backend, "epochs": 6, "patience": 2, **QUICKLY}
     options |= {"balance_classes": True, "checkpoint_dir": tmp_path / "saved"}
-    callbacks.source += "\nverbose = 1"
     whole, _ = run_lesson(tmp_path / "whole", notebook, **options)
     assert whole["validation_loss"] == pytest.approx(min(whole["history"]["val_loss"]), 1e-4)
     with open(tmp_path / "whole" / "copy" / "predictions.csv", encoding="utf-8") as file:
@@ -83,7 +323,7 @@ def test_a_softmax_with_class_weights_and_patience_resumes_exactly(tmp_path, bac
     assert (resumed["history"], resumed["test_loss"]) == (whole["history"], whole["test_loss"])
 
     # The last cell, in a process that has only the export and a sideways photo.
-    [recipe] = tagged(notebook, "recipe")
+    [recipe] = tagged(notebook, "classify")
     photos = write_untidy(tmp_path / "photos", X[:600], Y[:600])
     with open(tmp_path / "whole" / "copy" / "predictions.csv", encoding="utf-8") as file:
         rows = {int(re.search(r"(\d+)\.png", row["id"])[1]): row for row in csv.DictReader(file)}
@@ -101,62 +341,19 @@ def test_a_softmax_with_class_weights_and_patience_resumes_exactly(tmp_path, bac
 
 @pytest.mark.parametrize("side", [16, 40])
 def test_the_last_cell_prepares_a_photo_as_training_did(tmp_path, side):
-    [recipe], names = tagged(read_notebook(LESSON), "recipe"), {}
-    exec(recipe.source.removesuffix("classify(export, photo_file)"), names)
-    files = list(write_untidy(tmp_path, X[:7], Y[:7]).glob("[!_]*/[0-9]*"))
-    assert len(files) == 7
-    for file in files:
-        prepared = names["prepare"](file, {"image_shape": [side, side, 3], "grey_bits": 16})
-        np.testing.assert_allclose(prepared * 255, resized(Decoder().decode("", file), side), 1e-6)
+    [cell], names = tagged(twin_of(14), "classify"), {}
+    exec(cell.source.removesuffix("classify(export, photo_file)"), names)
+    folder = write_untidy(tmp_path / "photos", X[:70], Y[:70])
+    dataset = nbhelpers.load_images(folder, tmp_path / "shards", side)
+    about = {"image_shape": [side, side, 3], "grey_bits": dataset.grey_bits}
+    files = {file.name: file for file in folder.glob("[!_]*/[0-9]*")}
+    split = dataset.splits["train"]
+    for name, (image, _) in zip(split.names, split.examples(), strict=True):
+        prepared = names["prepare"](files[Path(name).name], about)
+        np.testing.assert_allclose(prepared * 255, image, 1e-6)
 
 
-def write_text(path):
-    imdb = nbhelpers.load_data("imdb_reviews")
-    labels = np.array(imdb.class_names)[imdb.y_train]
-    pd.DataFrame({"text": imdb.x_train, "label": labels}).to_csv(path, index=False)
-
-
-def write_table(path):
-    ink = np.hstack([X[:3000, ..., 0].mean(axis=axis) for axis in (1, 2)])
-    pd.DataFrame(ink).assign(label=Y[:3000]).to_csv(path, index=False)
-
-
-def write_masks(path):
-    np.savez(path, images=X[:400], masks=np.digitize(X[:400, ..., 0], [40, 160]))
-
-
-@later_lesson
-@pytest.mark.parametrize(
-    ("number", "write", "file", "least"),
-    [
-        (0, write_text, "d.csv", 0.75),
-        pytest.param(1, write_table, "d.csv", 0.7, marks=pytest.mark.slow),
-        pytest.param(2, write_masks, "d.npz", 0.9, marks=pytest.mark.slow),
-    ],
-    ids=["text", "table", "masks"],
-)
-@pytest.mark.parametrize("backend", ["jax", pytest.param("tensorflow", marks=pytest.mark.slow)])
-def test_the_replacements_that_it_offers(tmp_path, number, write, file, least, backend):
-    """Done as the lesson words it: two sections go, and two cells take the place of the first."""
-    notebook, cells, section = read_notebook(LESSON), [], ""
-    [offer] = [cell for cell in notebook.cells if cell.source.startswith("## Text, tables")]
-    *choices, shared = re.findall(r"(?s)```python\n(.*?)```", offer.source)
-    for cell in notebook.cells:
-        if cell.source.startswith("## "):
-            section = cell.source.splitlines()[0]
-            if section == "## Your images":
-                cells += map(nbformat.v4.new_code_cell, (choices[number], shared))
-        if section not in ("## Your images", "## Predictions for images"):
-            cells.append(cell)
-    notebook.cells = cells
-    write(tmp_path / file)
-    options = {"data": tmp_path / file, "backend": backend, "replicas": 2, "preflight_tpu": None}
-    results, _ = run_lesson(tmp_path / "out", notebook, **options)
-    assert results["validation_accuracy"] >= least
-    assert results["history"]["val_loss"][-1] == pytest.approx(results["validation_loss"], 1e-3)
-
-
-@pytest.mark.slow
+@slow
 def test_a_sweep_of_two_by_two(tmp_path):
     grid = ["-p", "learning_rate", 0.001, 0.01, "-p", "batch_size", 32, 64]
     (tmp_path / "p.yaml").write_text("epochs: 2\nreplicas: 1\npreflight_tpu:\npatience: 3")
@@ -169,7 +366,7 @@ def test_a_sweep_of_two_by_two(tmp_path):
     assert scores == sorted(scores, reverse=True)
 
 
-@pytest.mark.slow
+@slow
 def test_lesson_8_records_the_optimizer_that_it_trains_with(tmp_path):
     done = cli("run", 8, "-p", "model", "mlp", "-p", "epochs", 1, "--out", tmp_path)
     assert done.returncode == 0, done.stdout
