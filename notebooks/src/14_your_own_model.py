@@ -237,7 +237,7 @@ def for_training(step, records):
     images = tf.reshape(images, (len(records), *train_set.image_shape))
 
     side, key = images.shape[1], tf.stack([tf.constant(seed, tf.int64), step])
-    reach = max(side // 16, 1)
+    reach = max(side // 16, 1)  # The largest shift, in pixels. The edge fills the gap.
     shifts = tf.random.stateless_uniform((2, len(records), 1), key, -reach, reach + 1, tf.int32)
     rows, columns = tf.unstack(tf.clip_by_value(tf.range(side) + shifts, 0, side - 1))
     images = tf.gather(images, rows, axis=1, batch_dims=1)
@@ -254,9 +254,9 @@ def batches_for(first_step, steps, size):
     return batches.map(for_training, tf.data.AUTOTUNE).repeat().prefetch(2)
 
 
-def padded_batches(split, numbers):
-    real, size, in_a_call = len(split.labels), numbers.batch_size, numbers.steps_per_execution
-    steps = math.ceil(real / (size * in_a_call)) * in_a_call
+def padded_batches(split, size, in_a_call=1):
+    real = len(split.labels)
+    steps = math.ceil(real / (size * in_a_call)) * in_a_call  # Keras runs only whole calls.
     rows = steps * size
 
     def add_weights(row_numbers, batch):
@@ -342,12 +342,12 @@ check with the one that you will use on the TPU. A failed check does not stop th
 # %% tags=["nbval-ignore-output"]
 asked, report = choose_numbers(), None
 if preflight_tpu:
-    validation = "validation" in held_out and padded_batches(held_out["validation"], asked)[0]
+    split = held_out.get("validation")
     report = nbhelpers.preflight(
         compiled_model(asked),
         preflight_tpu,
         data=batches_for(0, asked.steps_per_epoch, asked.batch_size),
-        validation_data=validation or None,
+        validation_data=padded_batches(split, asked.batch_size)[0] if split else None,
         examples=asked.epochs * asked.steps_per_epoch * asked.batch_size,
         method=preflight_method,
     )
@@ -388,8 +388,8 @@ size, steps = used.batch_size, used.steps_per_epoch
 callbacks = [keras.callbacks.TerminateOnNaN()]  # Add any of your own.
 options = {"shuffle": False, "verbose": 2}
 if "validation" in held_out:
-    batches, validation_steps = padded_batches(held_out["validation"], used)
-    options |= {"validation_data": batches, "validation_steps": validation_steps}
+    batches, count = padded_batches(held_out["validation"], size, used.steps_per_execution)
+    options |= {"validation_data": batches, "validation_steps": count}
 if patience:
     assert "validation" in held_out, "patience needs validation data. Run the data cell again."
     callbacks.append(keras.callbacks.EarlyStopping(patience=patience, restore_best_weights=True))
@@ -441,9 +441,10 @@ commonest class, which is what a model that learned nothing achieves.
 # %% tags=["scoring", "nbval-ignore-output"]
 assert history is not None, "Training did not finish. Run its cell again."
 scores, measured, outputs = None, {}, {}
+net.steps_per_execution = 1  # With more, `predict` may hold all of a call's batches on the chip.
 for name in sorted(dataset.splits.keys() - {"train"}):
     truth = dataset.splits[name].labels
-    batches, count = padded_batches(dataset.splits[name], used)
+    batches, count = padded_batches(dataset.splits[name], size)
     outputs[name] = net.predict(batches, steps=count, verbose=0)[: len(truth)]
     assert np.isfinite(outputs[name]).all(), "The outputs are not finite. Lower learning_rate."
     if name in held_out:  # A competition's test images have no labels.
