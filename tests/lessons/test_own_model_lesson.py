@@ -155,7 +155,7 @@ def test_the_training_cell_repeats_itself_and_its_scores_leave_out_the_padding(p
     images, truth = next(split.examples().batch(1000).as_numpy_iterator())
     logits = np.asarray(lesson["net"](images / np.float32(255)))
     loss = np.mean(keras.losses.sparse_categorical_crossentropy(truth, logits, from_logits=True))
-    exact = {"loss": loss, "accuracy": np.mean(logits.argmax(axis=1) == truth)}
+    exact = {"loss": float(loss), "accuracy": np.mean(logits.argmax(axis=1) == truth)}
     np.testing.assert_allclose(lesson["outputs"]["validation"], logits, atol=1e-5)
     for name, value in exact.items():
         assert lesson["scores"]["validation"][name] == pytest.approx(value, 1e-5)
