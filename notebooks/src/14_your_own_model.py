@@ -369,7 +369,7 @@ compiled_model(asked).fit(batches_for(0, few, asked.batch_size), **options)
 estimated_seconds = clock.seconds_per_step * asked.epochs * asked.steps_per_epoch
 kind = "Only a trial" if asked.trial else "Training"
 say(f"{kind}: {asked.epochs} epochs of {asked.steps_per_epoch} batches of {asked.batch_size}.")
-say(f"Estimated from {few} steps on this device: {estimated_seconds / 60:,.1f} minutes in all.")
+say(f"Estimated from {few} steps on this device: about {math.ceil(estimated_seconds / 60)} min.")
 
 # %% [markdown]
 """
