@@ -8,8 +8,8 @@ This is the notebook to keep. Set `data`, and edit the model's cell. The noteboo
 | Your images are | Set `data` to | Notes |
 | --- | --- | --- |
 | In TensorFlow Datasets | Its name, such as `"cifar10"` | |
-| In folders, one for each class | The top folder | With or without `train`, `val` and `test`, above or below the classes |
-| Listed in a CSV, as in a competition | The top folder | It finds the table of labels, and fills in a `sample_submission.csv` |
+| In folders, one for each class | The top folder | Also as `train/cat`, `val/cat` and `test/cat` |
+| Listed in a CSV, as in a competition | The top folder | It reads `train.csv`, and fills in a `sample_submission.csv` |
 | In **TFRecord** files, TensorFlow's format for many examples in one file | A file, a folder or a pattern | Name the features below. Files with `val` or `test` in their path are held out |
 | In NumPy arrays | An `.npz` file | `x` and `y`, or `x_train`, `y_train`, `x_test` and `y_test` |
 
