@@ -1,4 +1,4 @@
-"""Does the tuned path slow down or grow when the TFRecords hold ten times the examples?
+"""Do lesson 14's batches slow down or grow when the TFRecords hold ten times the examples?
 
 The larger set is MNIST's training images written ten times over. Each run is a fresh process
 that trains `mlp` on one CPU device for one whole pass, so that every record is read.
@@ -16,18 +16,26 @@ import nbhelpers
 
 def one_pass(files: list[str], examples: int) -> None:
     import json
+    import math
     import time
     from pathlib import Path
+    from types import SimpleNamespace
+    from unittest import mock
 
     import keras
+    import tensorflow as tf
 
     import nbhelpers
     from nbhelpers.images.records import Shards
+    from scripts.cells import run_cells
 
     net = nbhelpers.build_model("mlp")
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     net.compile("adam", loss, steps_per_execution=50)
-    batches = Shards(tuple(files), (28, 28, 1)).training_batches(200)
+    given = {"tf": tf, "math": math, "seed": 0, "train_set": Shards(tuple(files), (28, 28, 1))}
+    given |= {"dataset": SimpleNamespace(train_examples=examples), "class_names": range(10)}
+    names = run_cells(14, "batches", **given, nbhelpers=mock.Mock())  # It draws no chart.
+    batches = names["batches_for"](0, examples // 200, 200)
     net.fit(batches, steps_per_epoch=50, shuffle=False, verbose=0)  # So that tracing is not timed.
     began = time.perf_counter()
     net.fit(batches, steps_per_epoch=examples // 200, shuffle=False, verbose=0)

@@ -23,6 +23,7 @@ _NAMES_IN = {
     "lesson.settings": "start",
     "lesson.timing": "EpochTimer time_call",
     "runtime.network": "check_preset",
+    "runtime.ownership": "say",
     "runtime.processes": "start_processes",
     "runtime.setup": "setup",
     "training.checkpoints": "Checkpoints",

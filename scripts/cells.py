@@ -49,8 +49,12 @@ def programs_of(number: int) -> list[str]:
     parameters = [tagged(notebook, "parameters")[0].source] if given else []
     if number in (2, 3, 4, 5):
         programs = [[*programs_of(1), *given, *parameters, without_us]]
-    elif number in (13, 15):
+    elif number in (8, 9, 13, 15):
         programs = [[*given, *parameters, without_us]]
+    elif number == 7:
+        on_tensorflow, on_jax = given
+        openings = [[*programs_of(1), on_tensorflow], [on_jax]]
+        programs = [[*opening, *parameters, code] for opening in openings]
     elif number == 11:
         on_jax, ending = given
         programs = [[opening, code, ending] for opening in (*programs_of(1), on_jax)]

@@ -13,10 +13,15 @@ from pathlib import Path
 from typing import Any
 
 from nbhelpers.data.datasets import SAMPLES
-from nbhelpers.lesson.course import JAX_COUNTERPARTS, LESSONS
 from nbhelpers.runtime.environment import OFFLINE
-from nbhelpers.runtime.versions import KERAS_HUB_NEEDS, KERAS_HUB_PINS, bounded
-from nbhelpers.tools.lessons import all_lessons, declared_parameters, find_notebook
+from nbhelpers.runtime.versions import KERAS_HUB_NEEDS, KERAS_HUB_PINS
+from nbhelpers.tools.lessons import (
+    all_lessons,
+    declared_parameters,
+    find_notebook,
+    read_notebook,
+    tagged,
+)
 
 ROOT = Path(__file__).resolve().parents[1]
 # The stacks get a libtpu only if `make compiler` has shown that the package index offers one.
@@ -92,7 +97,7 @@ def add_keras_hub(python: Path) -> None:
     """Install KerasHub and its Keras as `make` does, leaving the stack's own Keras in place."""
     pip = [str(python), "-m", "pip", "install", "--quiet"]
     stack = [f"{name}=={version}" for name, version in versions_in(python).items()]
-    for_tuning = [HUB_PINS["tokenizers"], *KERAS_HUB_NEEDS, *bounded("scikit-learn")]
+    for_tuning = [HUB_PINS["tokenizers"], *KERAS_HUB_NEEDS]
     subprocess.run([*pip, *for_tuning, *stack], check=True)
     install = [*pip, "--no-deps"]
     subprocess.run([*install, HUB_PINS["keras-hub"]], check=True)
@@ -154,13 +159,16 @@ def run_colab_tpu(lessons: list[str], libtpu: bool) -> bool:
             return subprocess.run([python, "-m", *command], cwd=folder, **options).returncode == 0
 
     passed = []
-    without_tensorflow = [name for name, needs in LESSONS.items() if not needs.tf_data]
-    chosen = map(find_notebook, lessons) if lessons else all_lessons()
+    chosen = list(map(find_notebook, lessons)) or all_lessons()
+    set_up = {each.stem: tagged(read_notebook(each), "setup")[0].source for each in chosen}
+    without_tensorflow = [name for name in set_up if "tf_data=False" in set_up[name]]
     for lesson in sorted(chosen, key=lambda lesson: lesson.stem not in without_tensorflow):
         name, export = lesson.stem, str(lesson.parent / "colab" / lesson.name)
-        on_jax = name not in JAX_COUNTERPARTS
+        on_jax = 'backend="tensorflow"' not in set_up[name]
         # JAX would try to open the chip, which is only a description.
         parameters = ["-p", "device", "cpu"] if on_jax else []
+        if "checkpoint_dir" in declared_parameters(lesson):  # There is no Drive to mount.
+            parameters += ["-p", "checkpoint_dir", f"checkpoints-{name}"]
         if not libtpu and "preflight_method" in declared_parameters(lesson):
             parameters += ["-p", "preflight_method", "estimate"]  # Or it would install a compiler.
         ok = succeeds(name, "papermill", export, lesson.name, *parameters)

@@ -2,7 +2,6 @@
 
 import functools
 import os
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,31 +11,13 @@ import keras
 from nbhelpers._errors import SetupError
 from nbhelpers.runtime import environment
 
-# By default a SavedModel is compiled for this machine's accelerator, and runs on nothing else.
-CPU_EXPORT_OPTIONS = {
-    "jax2tf_kwargs": {"native_serialization_platforms": ("cpu",), "with_gradient": False}
-}
-
 
 class DataParallel(keras.distribution.DataParallel):
-    """Keras's distribution, with the members of a TensorFlow strategy that the lessons share."""
+    """Keras's distribution, which counts its replicas as a TensorFlow strategy does."""
 
     @property
     def num_replicas_in_sync(self) -> int:
         return int(self.device_mesh.devices.size)
-
-    def distribute_datasets_from_function(self, host_dataset: Callable[[Any], Any]) -> Any:
-        """Call a function that batches for one replica, and join its batches for this host."""
-        import tensorflow as tf
-
-        replicas, hosts = self.num_replicas_in_sync, jax.process_count()
-        shares = host_dataset(tf.distribute.InputContext(hosts, jax.process_index(), replicas))
-        groups = shares.batch(replicas // hosts, drop_remainder=True)
-
-        def joined(group: Any) -> Any:
-            return tf.reshape(group, [-1, *group.shape[2:]])
-
-        return groups.map(lambda *parts: tf.nest.map_structure(joined, parts))
 
 
 def start_devices(device: str, replicas: int) -> set[str]:

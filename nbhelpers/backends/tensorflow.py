@@ -8,8 +8,6 @@ import tensorflow as tf
 from nbhelpers._errors import SetupError
 from nbhelpers.runtime.environment import DEMONSTRATION_REPLICAS
 
-CPU_EXPORT_OPTIONS: dict[str, Any] = {}
-
 
 def start_devices(device: str, replicas: int) -> set[str]:
     _split_cpu(replicas)

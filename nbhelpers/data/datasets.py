@@ -4,7 +4,7 @@ import contextlib
 import io
 import json
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -49,12 +49,6 @@ class Data:
     @property
     def label(self) -> str:
         return f"{self.name} ({self.source})"
-
-    def hold_out(self, fraction: float) -> tuple["Data", np.ndarray, np.ndarray]:
-        """This data without the end of its training set, and that end's inputs and labels."""
-        cut = self.train_examples - round(self.train_examples * fraction)
-        rest = replace(self, x_train=self.x_train[:cut], y_train=self.y_train[:cut])
-        return rest, self.x_train[cut:], self.y_train[cut:]
 
     def __repr__(self) -> str:
         return f"{self.label}: {self.train_examples:,} training, {len(self.y_test):,} test examples"

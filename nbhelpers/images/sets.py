@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 import tensorflow as tf
 
-from nbhelpers._checks import IMAGE_SIZE, SEED, optional, require
+from nbhelpers._checks import COUNT, SEED, Rule, optional, require
 from nbhelpers._errors import DataError, ParameterError
 from nbhelpers.data.datasets import Data
 from nbhelpers.images import holdout
@@ -26,6 +26,7 @@ from nbhelpers.images.spool import Spool
 from nbhelpers.images.submission import KINDS, Submission, submission_for
 from nbhelpers.runtime.ownership import Claim, claim, say
 
+IMAGE_SIZE = Rule("from 8 to 1024", lambda size: COUNT.accepts(size) and 8 <= size <= 1024)
 # Named by content, so that a shard replaces neither a reader's file nor another set's.
 SHARD_NAME = re.compile(r"(train|validation|test)-([0-9a-f]{16})-\d{5}\.tfrecord")
 FORMULA = r"^(?!-\d+$)(?=[=+\-@\t\r])"  # A spreadsheet runs it, unless an apostrophe comes first.

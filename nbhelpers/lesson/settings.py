@@ -73,7 +73,8 @@ class Settings:
     @property
     def cpu_export_options(self) -> dict[str, Any]:
         """Arguments for `model.export`, to write a SavedModel for a CPU even beside a TPU."""
-        return dict(backends.current().CPU_EXPORT_OPTIONS)
+        for_jax = {"native_serialization_platforms": ("cpu",), "with_gradient": False}
+        return {"jax2tf_kwargs": for_jax} if self.backend == "jax" else {}
 
     def new_folder(self, name: str) -> Path:
         """An empty, numbered folder, so that a run neither reuses nor deletes an earlier one's."""

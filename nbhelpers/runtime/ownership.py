@@ -17,7 +17,7 @@ NOTICES = ".notices"  # A file there, which it relays: a cell's output never rea
 
 
 def say(text: str) -> None:
-    """Tell the reader what a helper understood or decided, wherever they are looking."""
+    """Print a notice, which `nbhelpers run` also shows in its terminal."""
     print(text)
     if folder := os.getenv(RUN_FOLDER):
         with open(Path(folder, NOTICES), "a", encoding="utf-8", errors="backslashreplace") as file:

@@ -9,7 +9,6 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from nbhelpers._checks import check_batch_divides
 from nbhelpers._errors import DataError, ParameterError
 from nbhelpers.runtime.machine import find_chip
 from nbhelpers.tools import compare, pages
@@ -82,5 +81,6 @@ def _check_together(values: dict[str, Any]) -> None:
         raise ParameterError("device='tpu', but no TPU was found.")
     accelerated = has_tpu or Path("/dev/nvidiactl").exists()
     on_cpus = device == "cpu" or (device == "auto" and not accelerated)
-    if on_cpus and values.get("replicas") and values.get("batch_size"):
-        check_batch_divides(values["batch_size"], values["replicas"])
+    size, replicas = values.get("batch_size"), values.get("replicas")
+    if on_cpus and size and replicas and size % replicas:
+        raise ParameterError(f"batch_size={size} does not divide over {replicas} replicas.")

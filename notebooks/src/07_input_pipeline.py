@@ -587,7 +587,7 @@ they are. To reach a private bucket from Colab, first run `from google.colab imp
 - Stream larger data from shards of about 100 MB, in a form that is cheap to decode.
 - Check that a faster pipeline still delivers the same examples.
 
-Next: [8. Compare devices fairly](08_fashion_cnn.ipynb).
+Next: [8. A CNN for Fashion-MNIST](08_fashion_cnn.ipynb).
 """
 
 # %% tags=["bookkeeping", "nbval-ignore-output"]

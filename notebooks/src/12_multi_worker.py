@@ -16,7 +16,7 @@ have one host, so for those you can skip it. This lesson uses TensorFlow, and [l
 # %% tags=["parameters"]
 from typing import Optional
 
-device: str = "auto"  # auto, tpu, gpu or cpu
+device: str = "cpu"  # Unused here: the workers are processes on the CPU
 tpu_name: str = "local"  # Or a Cloud TPU's name, or its grpc:// address
 replicas: int = 2  # Unused here: the job has two workers, with one CPU device each
 preset: str = "quick"  # quick (a sample) or full (all the data, and slow on a CPU)

@@ -19,7 +19,7 @@ From a terminal, `nbhelpers run my_copy.ipynb -p data photos` runs your edited c
 """
 
 # %% tags=["parameters"]
-from typing import Optional
+from typing import Optional, Union
 
 # Start with these
 data: Optional[str] = None  # A TFDS name, a folder, TFRecords or an .npz. None is Fashion-MNIST
@@ -32,7 +32,7 @@ learning_rate: Optional[float] = None  # Adam's rate at the start. None is 0.003
 checkpoint_dir: Optional[str] = None  # A folder or gs:// path to resume from. None starts anew
 
 # Only if the data cell asks for them
-splits: Optional[str] = None  # Such as "train=2023, test=2024". None goes by the folders' names
+splits: Union[str, dict, None] = None  # Such as "train=2023, test=2024". None goes by the names
 labels: Optional[str] = None  # A CSV or TSV that labels the images. None looks for one in data
 id_column: Optional[str] = None  # In that table: the column that names the image
 label_column: Optional[str] = None  # In that table: the column that gives the class
@@ -66,7 +66,8 @@ output_dir: str = "outputs"  # Results go in a subfolder named after the lesson
 # %% tags=["setup", "nbval-ignore-output"]
 import nbhelpers
 
-settings = nbhelpers.start("14_your_own_model", globals())  # Before Keras is imported.
+# Before Keras is imported.
+settings = nbhelpers.start("14_your_own_model", globals(), extras=["sklearn"])
 
 # %% tags=["imports"]
 import io
@@ -84,7 +85,7 @@ import tensorflow as tf
 from keras import layers
 from PIL import Image
 
-from nbhelpers.runtime.ownership import say  # A print that also reaches `nbhelpers run`.
+from nbhelpers import say  # A print that also reaches `nbhelpers run`.
 
 assert not model or hasattr(keras.applications, model), f"keras.applications has no model {model}."
 assert patience is None or patience > 0, f"patience must be 1 or more, not {patience}."

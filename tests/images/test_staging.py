@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 from image_checks import folders, load  # noqa: F401
 from test_resuming import owned_by_another_process
-from usual_forms import FORMS, what_resuming_needs
+from usual_forms import FORMS, lesson_14s_batches, what_resuming_needs
 
 import nbhelpers
 from nbhelpers import DataError, ParameterError
@@ -97,39 +97,22 @@ def first_labels(batches, count):
 def test_several_shards_keep_their_released_order(numbered_shards):
     assert len(numbered_shards.files) == 3
     assert [int(y) for _, y in numbered_shards.examples()] == list(range(23))
-    assert first_labels(numbered_shards.training_batches(5, 3), 2) == [
-        16,
-        14,
-        17,
-        2,
-        7,
-        21,
-        12,
-        11,
-        3,
-        19,
-    ]
+    batches = lesson_14s_batches(numbered_shards, 3)(0, 2, 5)
+    assert first_labels(batches, 2) == [16, 14, 17, 2, 7, 21, 12, 11, 3, 19]
 
 
 @pytest.mark.parametrize(("size", "start"), [(1, 23), (7, 30)])
 def test_shards_resume_where_they_were(numbered_shards, size, start):
-    whole = first_labels(numbered_shards.training_batches(size, 0), start + 46)
+    batches_for = lesson_14s_batches(numbered_shards, 0)
+    whole = first_labels(batches_for(0, start + 46, size), start + 46)
     assert sorted(whole[:23]) == sorted(whole[23:46]) == list(range(23))
     assert whole[:23] != whole[23:46]
     tf.random.set_seed(start)
-    resumed = first_labels(numbered_shards.training_batches(size, 0, start), 46)
+    resumed = first_labels(batches_for(start, 46, size), 46)
     assert resumed == whole[start * size :]
 
 
 def test_resuming_far_ahead_does_not_reread_what_came_before(numbered_shards):
-    """Rereading 10**12 batches would never end."""
-    batches = numbered_shards.training_batches(23, 0, 10**12)
+    """Rereading 10**9 batches would never end."""
+    batches = lesson_14s_batches(numbered_shards, 0)(10**9, 1, 23)
     assert sorted(first_labels(batches, 1)) == list(range(23))
-
-
-@pytest.mark.parametrize("size", [1, 5, 23, 60])
-def test_evaluation_counts_each_record_once(numbered_shards, size):
-    weights = np.zeros(23)
-    for _, labels, weight in numbered_shards.evaluation_batches(size).as_numpy_iterator():
-        np.add.at(weights, labels, weight)
-    assert weights == pytest.approx([(23 + -23 % size) / 23] * 23)

@@ -1,12 +1,18 @@
 """The forms of data that need no parameter, and all that a checkpoint relies on in each."""
 
 import hashlib
+import math
+from dataclasses import replace
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
+import tensorflow as tf
 from image_checks import FASHION, X, Y
 from image_folders import NAMES, write_clean, write_competition, write_files, write_records
 
 import nbhelpers
+from scripts.cells import run_cells
 
 
 def split_folders(root):
@@ -79,8 +85,20 @@ FORMS = {
     "npz of floats": lambda root: npz(
         root, X_train=X[:99] / 255, y_train=np.eye(10)[Y[:99]], X_test=X[99:] / 255, y_test=Y[99:]
     ),
-    "bundled": lambda root: FASHION.hold_out(0.98)[0],
+    "bundled": lambda root: replace(
+        FASHION, x_train=FASHION.x_train[:160], y_train=FASHION.y_train[:160]
+    ),
 }
+
+
+def lesson_14s_batches(shards, seed):
+    """Its `batches_for`, without the augmentation."""
+    count = sum(1 for _ in shards.examples())
+    given = {"train_set": shards, "dataset": SimpleNamespace(train_examples=count), "seed": seed}
+    given |= {"nbhelpers": mock.Mock(), "class_names": mock.MagicMock(), "math": math, "tf": tf}
+    names = run_cells(14, "batches", **given)
+    names["for_training"] = lambda _, records: names["scale"](*shards._parse(records))
+    return names["batches_for"]
 
 
 def what_resuming_needs(data, folder):
@@ -88,7 +106,7 @@ def what_resuming_needs(data, folder):
     images = nbhelpers.load_images(data, folder, seed=3, need_validation=True)
     names = {name: split.names for name, split in images.splits.items()}
     digest = hashlib.sha256(repr((images.class_names, names)).encode())
-    batches = images.splits["train"].training_batches(16, 3, start_step=2)
+    batches = lesson_14s_batches(images.splits["train"], 3)(2, images.train_examples // 8, 16)
     for pixels, labels in batches.take(images.train_examples // 8).as_numpy_iterator():
         digest.update(pixels.tobytes() + labels.tobytes())
     return images.fingerprint, digest.hexdigest()[:16]

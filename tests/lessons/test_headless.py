@@ -16,7 +16,7 @@ import nbformat
 import numpy as np
 import psutil
 import pytest
-from conftest import CLEAN_ENVIRONMENT, ROOT, run
+from conftest import CLEAN_ENVIRONMENT, ROOT, run, score_of
 from test_notebooks import LESSONS, nbval, results_in
 
 import nbhelpers
@@ -107,7 +107,7 @@ def test_lesson_6_replaces_its_model_only_on_success_and_never_a_readers_file():
     "number",
     [
         pytest.param(3, marks=later_lesson),
-        *(pytest.param(n, marks=slow) for n in (4, 5, 6, 8, 9, 14)),
+        *(pytest.param(n, marks=slow) for n in (4, 5, 6, 7, 8, 9, 11, 13, 14, 15)),
     ],
 )
 def test_min_accuracy_fails_a_bad_run_with_its_score(number):
@@ -240,7 +240,7 @@ def check_whole(folder):
     models = {"digits.keras": sample.x_test / np.float32(255), "server.keras": sample.x_test}
     for name, pixels in models.items():
         net = keras.saving.load_model(folder / name, compile=False)
-        loss = nbhelpers.score(np.asarray(net(pixels)), sample.y_test).loss
+        loss = score_of(net(pixels), sample.y_test)[0]
         if (folder / "results.json").exists():
             assert loss == pytest.approx(results_in(folder)["test_loss"], rel=1e-4)
     return (folder / "results.json").exists()

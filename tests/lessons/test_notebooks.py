@@ -8,7 +8,6 @@ import shutil
 import sys
 import threading
 from datetime import UTC, datetime
-from types import SimpleNamespace
 
 import jax
 import jupytext
@@ -18,13 +17,13 @@ import numpy as np
 import pandas as pd
 import pytest
 import tensorflow as tf
-from conftest import ROOT, SOUND, cli, run
+from conftest import ROOT, SOUND, cli, run, score_of
 
 import nbhelpers
 from nbhelpers.data.datasets import SAMPLES
-from nbhelpers.lesson.course import COMMON
-from nbhelpers.lesson.course import LESSONS as NEEDS
+from nbhelpers.lesson.parameters import RUNTIME
 from nbhelpers.tools.lessons import all_lessons, declared_parameters, read_notebook, tagged
+from scripts.cells import run_cells
 
 LESSONS = all_lessons()
 each_lesson = pytest.mark.parametrize("lesson", LESSONS, ids=lambda path: path.stem)
@@ -43,20 +42,19 @@ def check_claims(number, r, folder):
         assert r["steps"] == r["epochs"] * r["steps_per_epoch"]
         assert r["test_examples"] == {8: 1000, 9: 800, 14: 1000}.get(number, 2000)
         assert r["examples_per_second"] > 0
-        if number != 12:  # It saves no history.
-            losses = r["history"]["loss"]
-            assert len(losses) == r["epochs"] and losses[-1] < losses[0]
-    if number in (0, 3):
+        losses = r["history"]["loss"]
+        assert len(losses) == r["epochs"] and losses[-1] < losses[0]
+    if number in (0, 3, 13):
         assert (r["estimated_step_seconds"], r["step_seconds"] > 0) == (None, True)
-    if number in (3, 4, 5, 6):
+    if number in (3, 4, 5, 6, 7, 11, 12, 13, 15):
         assert r["validation_accuracy"] >= LEAST_ACCURACY[number]
         assert r["train_examples"] == 12_000 - 1024
-    if number in (3, 4, 5):
+    if number in (3, 4, 5, 7, 12, 13, 15):
         sample = nbhelpers.load_data("mnist")
         saved = keras.saving.load_model(folder / "model.keras", compile=False)
-        exact = nbhelpers.score(saved(sample.x_test / np.float32(255)), sample.y_test)
-        assert (r["test_loss"], r["test_accuracy"]) == pytest.approx(exact[:2], abs=1e-5)
-    if number in (8, 13, 14):
+        exact = score_of(saved(sample.x_test / np.float32(255)), sample.y_test)
+        assert (r["test_loss"], r["test_accuracy"]) == pytest.approx(exact, abs=1e-5)
+    if number in (8, 14):
         assert r["estimated_step_seconds"] > 0 and r["step_seconds"] > 0
         assert r["estimated_for"] == ("v5e-8" if number == 14 else "v5e-1")
     if number in (3, 13):
@@ -89,7 +87,7 @@ def check_claims(number, r, folder):
         case 7:
             assert [0 < share < 100 for share in r["percent_waiting"].values()] == [True] * 2
             assert r["same_batches"] and r["cores_needed"] > 0
-            assert [speed > 0 for speed in r["kept_examples_per_second"].values()] == [True] * 3
+            assert [speed > 0 for speed in r["kept_examples_per_second"].values()] == [True] * 2
         case 8:
             assert 0 < r["bfloat16_largest_shift"] < 0.2
             assert r["bfloat16_changed_fraction"] < 0.02
@@ -97,9 +95,8 @@ def check_claims(number, r, folder):
                 assert 0.5 < figure["mixed_bfloat16"] / figure["float32"] < 0.9
             assert r["estimated_examples_per_second"] > 0
         case 9:
-            small, large, square_root, _, _ = r["accuracies"].values()
+            small, large, square_root, _ = r["accuracies"].values()
             assert large < small and square_root > large + 0.04
-            assert r["reloaded_accuracy"] == pytest.approx(r["test_accuracy"], abs=0.002)
         case 10:
             assert [r[name]["ok"] for name in ("mended", "too_big", "failed")] == [
                 True,
@@ -125,7 +122,7 @@ def check_claims(number, r, folder):
         case 11:
             assert r["resumed_weight_gap"] < 1e-5
             assert 0 < r["steps_after_kill"] < 300
-            assert (r["one_replica_weight_gap"], r["fell_back_to"]) == (0, 280)
+            assert (r["one_replica_weight_gap"], r["fell_back_to"]) == (0, 100)
             assert r["epochs_after_restart"] == [3, 4]
         case 12:
             assert r["early_weight_gap"] < 1e-5
@@ -134,7 +131,6 @@ def check_claims(number, r, folder):
             assert (r["read_by_both"], r["same_global_batch"]) == (0, True)
         case 13:
             assert (r["backend"], r["weight_copies"]) == ("jax", r["replicas"])
-            assert max(r["padding_gap"], r["backend_gap"]) < 1e-4
         case 14:
             fashion = nbhelpers.load_data("fashion_mnist")
             with open(folder / "predictions.csv", encoding="utf-8") as file:
@@ -152,7 +148,6 @@ def check_claims(number, r, folder):
             assert max(r["replica_weight_gap"], r["loop_weight_gap"]) < 1e-5
             assert r["one_share_weight_gap"] > 1e-3
             assert list(r["compiles"].values()) == [1, 3]
-            assert r["accuracy_before_writing_back"] < 0.3
             assert r["copy_gap"] == 0
         case 16:
             assert [gap < 1e-5 for gap in r["layout_weight_gaps"].values()] == [True] * 3
@@ -278,7 +273,7 @@ def test_an_export_runs_on_the_helpers_that_it_carries(tfds_folder, tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     results = results_in(tmp_path / "outputs" / "13")
     assert results["data"] == "mnist (TFDS sample)"
-    check_claims(13, results, tmp_path)
+    check_claims(13, results, tmp_path / "outputs" / "13")
 
 
 @pytest.mark.later_lesson
@@ -403,9 +398,9 @@ def test_lesson_follows_the_conventions(lesson):
     assert [tagged(notebook, "parameters"), tagged(notebook, "setup")] == [code[:1], code[1:2]]
 
     declared, set_up = declared_parameters(lesson), code[1].source
-    needs = NEEDS[lesson.stem]
-    assert {*declared} == {*COMMON, *needs.parameters, *([] if needs.backend else ["backend"])}
-    assert f'settings = nbhelpers.start("{lesson.stem}", globals())' in set_up
+    assert set(RUNTIME) - {"backend"} <= set(declared)
+    assert ("backend" in declared) != ("backend=" in set_up)
+    assert re.search(rf'settings = nbhelpers.start\(\s*"{lesson.stem}",\s+globals\(\)', set_up)
     assert tagged(notebook, "bookkeeping") == notebook.cells[-1:] and is_collapsed(code[-1])
     assert not re.search("FusedAdam|fmt: skip", "".join(cell.source for cell in code))
     solutions = [cell for cell in notebook.cells if "<summary>Solution" in cell.source]
@@ -439,29 +434,12 @@ def test_lesson_follows_the_conventions(lesson):
         assert len(alt.split()) > 10 and (lesson.parent / picture).is_file()
 
 
-@pytest.mark.parametrize(
-    ("number", "name"),
-    [(3, "small_cnn"), (6, "small_cnn"), (8, "fashion_cnn_small"), (9, "imdb_lstm"), (15, "mlp")],
-)
-def test_a_model_that_a_lesson_writes_out_is_the_one_that_the_helper_builds(number, name):
+@pytest.mark.parametrize("number", [3, 6, 7, 11, 13, 15])
+def test_a_model_that_a_lesson_writes_out_is_the_one_that_the_helper_builds(number):
     def layers_of(net):
         configs = [layer.get_config() | {"name": type(layer)} for layer in net.layers]
         return net.input_shape, configs
 
-    [cell] = tagged(read_notebook(LESSONS[number]), "model" if number < 7 else name)
-    for model in {name, "imdb_lstm_small"} if number == 9 else {name}:
-        names = {"keras": keras, "layers": keras.layers, "plan": SimpleNamespace(model=model)}
-        exec(cell.source, names)
-        assert layers_of(names[name]()) == layers_of(nbhelpers.build_model(model))
-
-
-@pytest.mark.parametrize(("size", "seed", "start"), [(16, 0, 0), (7, 3, 20)])
-def test_the_pipeline_that_lesson_11_writes_out_is_the_helpers(size, seed, start):
-    [cell], names = tagged(read_notebook(LESSONS[11]), "replayable"), {"tf": tf}
-    exec(cell.source, names)
-    images, labels = np.ones((50, 2, 2, 1), "uint8"), np.arange(50)
-    shown, helpers = (
-        [y.tolist() for _, y in make(images, labels, size, seed, start).take(9).as_numpy_iterator()]
-        for make in (names["replayable_batches"], nbhelpers.training_batches)
-    )
-    assert shown == helpers
+    name = "mlp" if number == 15 else "small_cnn"
+    names = run_cells(number, "model", keras=keras, layers=keras.layers)
+    assert layers_of(names[name]()) == layers_of(nbhelpers.build_model(name))

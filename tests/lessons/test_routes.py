@@ -5,13 +5,12 @@ import re
 import pytest
 from conftest import ROOT
 
-from nbhelpers.lesson.course import LESSONS
-from nbhelpers.tools.lessons import LESSONS as FOLDER
-from nbhelpers.tools.lessons import cells_of, read_notebook
+from nbhelpers.tools.lessons import all_lessons, cells_of, read_notebook
 from scripts import outline
 from scripts.cells import programs_of
 
-NOTEBOOKS = {name: read_notebook(FOLDER / f"{name}.ipynb") for name in LESSONS}
+NOTEBOOKS = {path.stem: read_notebook(path) for path in all_lessons()}
+LESSONS = list(NOTEBOOKS)
 TERMS = re.findall(r"(?m)^### (.*)", (ROOT / "docs" / "glossary.md").read_text())
 # The forms in which the prose uses a term, where they are more than its plural.
 FORMS = {"trace": "trac(e|es|ed|ing)", "warm-up": "warm.up", "rehearsal": "rehears(al|e)"}

@@ -92,7 +92,7 @@ def test_the_python_reference_is_whole_and_linked(site, pages):
     documented = {tag["id"] for tag in page.select("dt[id]")}
     names = set(nbhelpers.__all__) - {"plots", "exercises"}
     names |= {"plots.bars", "exercises.check", "Checkpoints.stopped_early", "Checkpoints.save"}
-    names |= {"images.sets.Split.training_batches", "training.plan.Plan.steps_per_epoch"}
+    names |= {"images.sets.Split.examples", "settings.Settings.draft"}
     assert {f"nbhelpers.{name}" for name in names} <= documented
     assert "find_max_batch" in page.text and "Alias for field" not in page.text
     assert pages[site / "docs" / "reference.html"].select('article a[href="python.html"]')

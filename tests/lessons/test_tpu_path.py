@@ -29,7 +29,10 @@ SCORING = {
 }
 later_lesson, slow = pytest.mark.later_lesson, pytest.mark.slow
 # These cells only time pipelines or run preflight, which is slow and makes no step.
-SKIPPED_CELLS = ("after_one_pass(", "def eight_steps(", "nbhelpers.preflight(")
+SKIPPED_CELLS = (
+    *('measure("', "speeds.items()))", "def eight_steps(", "nbhelpers.preflight("),
+    *("estimated_seconds =", "def short_run(", "kill_gap =", "def fit_with_backup("),
+)
 
 
 class DescribedTPU(tf.distribute.cluster_resolver.SimpleClusterResolver):
@@ -107,14 +110,14 @@ def test_traces_under_the_real_tpu_strategy(lesson, cores, tmp_path, monkeypatch
         lesson, strategy, record, tmp_path, monkeypatch, lambda: wanted <= set(graphs)
     )
 
-    size = names["plan"].batch_size if "plan" in names else names["size"]
+    size = names["size"]
     assert all(x.shape.is_fully_defined() for x in inputs)
     assert {x.shape[0] for x in inputs} == {size // cores}
     ops = graphs["train_step"].get_operations()
     [metadata] = [op for op in ops if op.type == "TPUReplicateMetadata"]
     assert metadata.get_attr("num_replicas") == cores
     assert not metadata.get_attr("padding_map")
-    model = names["imdb_lstm"]() if lesson == "09" else names.get("net") or names["new_model"](0.1)
+    model = names["imdb_lstm"](**names["sizes"]) if lesson == "09" else names["net"]
     # Batch norm has sums of its own, outside the optimizer's scope.
     sums = [op for op in ops if op.type == "CrossReplicaSum" and "adam" in op.name]
     summed = [op.outputs[0].shape for op in sums]
