@@ -9,7 +9,7 @@ course: $(READY)  ## Run the lessons, e.g. make course ARGS="03 -p epochs 1"
 	$(BIN)/nbhelpers run $(ARGS)
 
 # Importing and tracing use one core, so lessons run two at a time. An accelerator serves only one.
-FIND_CHIP := from nbhelpers.runtime.machine import find_chip; print(find_chip() or "")
+FIND_CHIP := from nbhelpers.machine import find_chip; print(find_chip() or "")
 ACCELERATOR = $(shell $(BIN)/python -c '$(FIND_CHIP)')$(wildcard /dev/nvidiactl)
 # ARGS may name a remote one.
 JOBS = $(if $(ACCELERATOR)$(ARGS),1,2)

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import nbhelpers
-from nbhelpers.backends.devices import choose_device
-from nbhelpers.data.datasets import load_tfds
+from nbhelpers.datasets import load_tfds
+from nbhelpers.devices import choose_device
 from nbhelpers.tools.lessons import tagged
 from scripts.cells import execute, run_cells, twin_of
 

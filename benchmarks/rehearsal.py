@@ -10,8 +10,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from nbhelpers.data.datasets import SAMPLES
-from nbhelpers.runtime.environment import OFFLINE
+from nbhelpers.datasets import SAMPLES
+from nbhelpers.environment import OFFLINE
 from nbhelpers.tools.lessons import all_lessons
 from scripts.cells import programs_of
 

@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.recipes import RECIPES, compete
-from nbhelpers.runtime.diagnosis import choose_backend
-from nbhelpers.runtime.machine import inspect_machine
+from nbhelpers.diagnosis import choose_backend
+from nbhelpers.machine import inspect_machine
 
 USUAL = {"batch_size": 200}
 # One Dense layer takes less time than a call from Python does, as small models do on a TPU.

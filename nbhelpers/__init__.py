@@ -5,31 +5,33 @@ Each name is imported on first use, because set-up has to run before TensorFlow 
 
 from typing import Any
 
-from nbhelpers._errors import import_part
+from nbhelpers.errors import import_part
 
 __version__ = "0.4.0"
 
 _NAMES_IN = {
-    "exercises": "exercises",
-    "plots": "plots",
-    "_errors": "CheckpointError DataError ParameterError ProcessError SetupError UnavailableError",
-    "_preflight": "preflight stored_preflights",
-    "backends.devices": "connect cpu_strategy",
-    "data.datasets": "check_tfds load_data",
-    "images.backbones": "build_backbone",
+    # Starting and ending a run
+    "settings": "start",
+    "preparation": "setup",
+    "devices": "connect cpu_strategy",
+    "results": "save_results",
+    "ownership": "say",
+    # Data and models
+    "datasets": "load_data check_tfds",
+    "presets": "check_preset",
+    "models": "build_model",
     "images.sets": "load_images",
-    "lesson.comparison": "compare_results",
-    "lesson.results": "save_results",
-    "lesson.settings": "start",
-    "lesson.timing": "EpochTimer time_call",
-    "runtime.network": "check_preset",
-    "runtime.ownership": "say",
-    "runtime.processes": "start_processes",
-    "runtime.setup": "setup",
-    "training.checkpoints": "Checkpoints",
-    "training.models": "build_model",
-    "training.optimizer": "FusedAdam",
-    "training.scoring": "largest_difference",
+    "images.backbones": "build_backbone",
+    # Around training
+    "checkpoints": "Checkpoints",
+    "optimizers": "FusedAdam",
+    "processes": "start_processes",
+    "measuring": "EpochTimer time_call largest_difference",
+    "comparison": "compare_results",
+    "preflights": "preflight stored_preflights",
+    "plots": "plots",
+    "exercises": "exercises",
+    "errors": "CheckpointError DataError ParameterError ProcessError SetupError UnavailableError",
 }
 _MODULE_OF = {name: module for module, names in _NAMES_IN.items() for name in names.split()}
 _INSTEAD_OF = {

@@ -8,7 +8,7 @@ import traceback
 from operator import attrgetter
 from typing import Any
 
-from nbhelpers._errors import SetupError
+from nbhelpers.errors import SetupError
 
 
 def _private(owner: Any, name: str, library: str = "keras") -> Any:

@@ -12,9 +12,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from nbhelpers.data.datasets import SAMPLES
-from nbhelpers.runtime.environment import OFFLINE
-from nbhelpers.runtime.versions import KERAS_HUB_NEEDS, KERAS_HUB_PINS
+from nbhelpers.datasets import SAMPLES
+from nbhelpers.environment import OFFLINE
 from nbhelpers.tools.lessons import (
     all_lessons,
     declared_parameters,
@@ -22,6 +21,7 @@ from nbhelpers.tools.lessons import (
     read_notebook,
     tagged,
 )
+from nbhelpers.versions import KERAS_HUB_NEEDS, KERAS_HUB_PINS
 
 ROOT = Path(__file__).resolve().parents[1]
 # The stacks get a libtpu only if `make compiler` has shown that the package index offers one.
@@ -87,7 +87,7 @@ def make_environment(
 def versions_in(python: Path) -> dict[str, str]:
     """The versions of the packages that set-up knows."""
     code = (
-        "import json; from nbhelpers.runtime.machine import installed_versions;"
+        "import json; from nbhelpers.machine import installed_versions;"
         "print(json.dumps(installed_versions()))"
     )
     return dict(json.loads(subprocess.check_output([python, "-c", code], cwd=ROOT)))

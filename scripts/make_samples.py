@@ -5,7 +5,7 @@ import json
 import numpy as np
 
 import nbhelpers
-from nbhelpers.data.datasets import SAMPLE_SIZES, SAMPLES, read_tfds
+from nbhelpers.datasets import SAMPLE_SIZES, SAMPLES, read_tfds
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from unittest import mock
 
 import nbhelpers
-from nbhelpers.data.datasets import SAMPLE_SIZES
+from nbhelpers.datasets import SAMPLE_SIZES
 
 
 def write_tfds(name: str, folder: Path) -> None:

@@ -14,7 +14,7 @@ import pytest
 from hypothesis import settings
 
 import nbhelpers
-from nbhelpers.backends.devices import choose_device
+from nbhelpers.devices import choose_device
 
 ROOT = Path(__file__).resolve().parents[1]
 # For a child process that imports a test's module.

@@ -3,9 +3,9 @@
 import warnings
 from typing import Any
 
-from nbhelpers._errors import ParameterError, import_part, suggestion
+from nbhelpers.errors import ParameterError, import_part, suggestion
 from nbhelpers.exercises.marking import Answer, Trial, as_table, hint_for
-from nbhelpers.lesson.settings import verdicts
+from nbhelpers.settings import verdicts
 
 __all__ = ["check"]
 

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from nbhelpers.backends.tensorflow import local_cpu
+from nbhelpers.devices_tensorflow import local_cpu
 from nbhelpers.exercises.marking import Answer, Trial, Trials
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from nbhelpers._errors import DataError
+from nbhelpers.errors import DataError
 from nbhelpers.images.items import (
     GROUP_NAME,
     Item,

@@ -7,8 +7,8 @@ from typing import Any
 
 import keras
 
-from nbhelpers._checks import one_of, require
-from nbhelpers._errors import ParameterError
+from nbhelpers.errors import ParameterError
+from nbhelpers.parameters import one_of, require
 
 
 def backbones() -> dict[str, Any]:

@@ -4,7 +4,7 @@ import re
 
 import pandas as pd
 
-from nbhelpers._errors import DataError
+from nbhelpers.errors import DataError
 from nbhelpers.images.items import LABEL_WORDS, SPLIT_OF_WORD, listing, split_of, whole, words
 from nbhelpers.images.tables import refuse
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from nbhelpers._errors import DataError
+from nbhelpers.errors import DataError
 from nbhelpers.images.items import USE_SPLITS, Item, Source, absent, listing, split_of, text
 
 Parts = tuple[str, ...]  # A path under `data`, as its names.

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from nbhelpers._errors import DataError
+from nbhelpers.errors import DataError
 from nbhelpers.images.items import Item, Label, absent, listing, whole
 
 FOLDS = 5

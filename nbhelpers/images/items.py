@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nbhelpers._errors import DataError, suggestion
+from nbhelpers.errors import DataError, suggestion
 
 Label = str | int
 SPLIT_OF_WORD = {

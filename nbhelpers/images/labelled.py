@@ -4,12 +4,12 @@ from pathlib import Path
 
 import pandas as pd
 
-from nbhelpers._errors import DataError
+from nbhelpers.errors import DataError
 from nbhelpers.images.columns import label_columns, labels_of_rows, splits_of_rows
 from nbhelpers.images.folders import Tree, innermost
 from nbhelpers.images.items import Item, Options, Source, absent, listing, split_of
 from nbhelpers.images.tables import Finder, only_image, read_table, refuse
-from nbhelpers.runtime.ownership import say
+from nbhelpers.ownership import say
 
 OR_FOLDERS = 'To go by class folders instead, set labels="none".'
 

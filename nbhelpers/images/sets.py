@@ -14,9 +14,8 @@ import numpy as np
 import pandas as pd
 import tensorflow as tf
 
-from nbhelpers._checks import COUNT, SEED, Rule, optional, require
-from nbhelpers._errors import DataError, ParameterError
-from nbhelpers.data.datasets import Data
+from nbhelpers.datasets import Data
+from nbhelpers.errors import DataError, ParameterError
 from nbhelpers.images import holdout
 from nbhelpers.images.files import Decoder
 from nbhelpers.images.items import Options, Source, listing
@@ -24,7 +23,8 @@ from nbhelpers.images.records import Split, write_shards
 from nbhelpers.images.sources import parse_splits, read_source
 from nbhelpers.images.spool import Spool
 from nbhelpers.images.submission import KINDS, Submission, submission_for
-from nbhelpers.runtime.ownership import Claim, claim, say
+from nbhelpers.ownership import Claim, claim, say
+from nbhelpers.parameters import COUNT, SEED, Rule, optional, require
 
 IMAGE_SIZE = Rule("from 8 to 1024", lambda size: COUNT.accepts(size) and 8 <= size <= 1024)
 # Named by content, so that a shard replaces neither a reader's file nor another set's.

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from nbhelpers._errors import DataError, ParameterError
-from nbhelpers.data.datasets import Data, load_tfds
+from nbhelpers.datasets import Data, load_tfds
+from nbhelpers.errors import DataError, ParameterError
 from nbhelpers.images.arrays import read_npz
 from nbhelpers.images.folders import Parts, Tree, read_folders
 from nbhelpers.images.items import (

@@ -7,7 +7,7 @@ from typing import IO
 
 import numpy as np
 
-from nbhelpers._errors import DataError, suggestion
+from nbhelpers.errors import DataError, suggestion
 from nbhelpers.images.files import Decoder, resized
 from nbhelpers.images.holdout import held_out, must_hold_out
 from nbhelpers.images.items import Item, Label, whole

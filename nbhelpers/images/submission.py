@@ -5,11 +5,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from nbhelpers._checks import one_of, require
-from nbhelpers._errors import DataError, ParameterError
+from nbhelpers.errors import DataError, ParameterError
 from nbhelpers.images.items import LABEL_WORDS, Item, Source, listing, whole, words
 from nbhelpers.images.tables import Finder, only_image, read_table, refuse
-from nbhelpers.runtime.ownership import say
+from nbhelpers.ownership import say
+from nbhelpers.parameters import one_of, require
 
 KINDS = one_of("auto", "labels", "probabilities")
 FILLERS = {"is", "has", "prob", "probability", "pred", "predicted", "prediction", *LABEL_WORDS}

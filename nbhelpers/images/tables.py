@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from nbhelpers._errors import DataError
+from nbhelpers.errors import DataError
 from nbhelpers.images.items import listing, text
 
 

@@ -7,7 +7,7 @@ from pathlib import PurePath
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
-from nbhelpers._errors import DataError
+from nbhelpers.errors import DataError
 from nbhelpers.images.items import (
     USE_SPLITS,
     Item,

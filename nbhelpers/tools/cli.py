@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nbhelpers import __version__
-from nbhelpers._errors import ExplainedError, ParameterError, import_part
+from nbhelpers.errors import ExplainedError, ParameterError, import_part
 
 # A command's module has its name, but for these. Its `main` takes the arguments by name.
 MODULE_OF = {"run": "runner", "export": "exporter", "preflight": "model_file"}

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from nbhelpers._errors import DataError, ParameterError
-from nbhelpers.lesson.comparison import MUST_MATCH, read_results
-from nbhelpers.runtime.outputs import PREVIOUS_RESULTS, RESULTS
+from nbhelpers.comparison import MUST_MATCH
+from nbhelpers.errors import DataError, ParameterError
+from nbhelpers.outputs import PREVIOUS_RESULTS, RESULTS, read_results
 from nbhelpers.tools import inputs, pages
 from nbhelpers.tools.outcomes import FIGURES, RECORD, Outcome, recorded_outcome, table
 

@@ -7,7 +7,7 @@ checksums and special tokens of machine learning for secrets.
 import re
 from collections.abc import Iterator
 
-from nbhelpers._errors import ParameterError
+from nbhelpers.errors import ParameterError
 
 ADVICE = (
     "Nothing was written. Take it out, and keep it in the platform's secrets: read it with "

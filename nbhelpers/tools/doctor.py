@@ -6,9 +6,9 @@ import subprocess
 import sys
 from typing import Any
 
-from nbhelpers.runtime import environment
-from nbhelpers.runtime.diagnosis import choose_backend, diagnose, tensorflow_can_drive
-from nbhelpers.runtime.machine import Machine, inspect_machine
+from nbhelpers import environment
+from nbhelpers.diagnosis import choose_backend, diagnose, tensorflow_can_drive
+from nbhelpers.machine import Machine, inspect_machine
 
 # Each runs in a child process, where a crash cannot take the doctor with it.
 TENSORFLOW_PROBE = """

@@ -12,7 +12,7 @@ from urllib.parse import unquote
 import nbformat
 from nbformat import NotebookNode
 
-from nbhelpers._errors import ParameterError
+from nbhelpers.errors import ParameterError
 from nbhelpers.tools import kaggle_folder, lessons
 from nbhelpers.tools.credentials import refuse_secret_values, refuse_secrets
 from nbhelpers.tools.standalone import make_standalone, relink

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from nbformat import NotebookNode
 
-from nbhelpers.runtime.outputs import LEDGER, file_digest
+from nbhelpers.outputs import LEDGER, file_digest
 from nbhelpers.tools.lessons import cells_of, parameters_of, tagged
 from nbhelpers.tools.mentions import QUOTED, imported
 

@@ -14,11 +14,11 @@ from typing import IO, Any
 import papermill
 from nbformat import NotebookNode
 
-from nbhelpers._checks import COUNT, require
-from nbhelpers._errors import ParameterError, UnavailableError
-from nbhelpers.runtime import ownership
-from nbhelpers.runtime.machine import find_chip
-from nbhelpers.runtime.outputs import RESULTS, Outputs
+from nbhelpers import ownership
+from nbhelpers.errors import ParameterError, UnavailableError
+from nbhelpers.machine import find_chip
+from nbhelpers.outputs import RESULTS, Outputs
+from nbhelpers.parameters import COUNT, require
 from nbhelpers.tools import inputs, outcomes, pages
 from nbhelpers.tools.kernel import execute
 from nbhelpers.tools.lessons import cells_of, parameters_of

@@ -5,7 +5,7 @@ import re
 import shlex
 from pathlib import Path
 
-from nbhelpers._errors import ParameterError
+from nbhelpers.errors import ParameterError
 from nbhelpers.tools.credentials import refuse_secret_values
 from nbhelpers.tools.lessons import read_notebook
 

@@ -14,7 +14,7 @@ from jupyter_client.kernelspec import KernelSpecManager
 from papermill.clientwrap import PapermillNotebookClient
 from papermill.engines import Engine, papermill_engines
 
-from nbhelpers.runtime.ownership import NOTICES, RUN_FOLDER
+from nbhelpers.ownership import NOTICES, RUN_FOLDER
 
 # Kills a kernel and its children when a pipe closes, which it does however the runner dies. It is
 # a process of its own, because a kernel that is busy in compiled code notices nothing.

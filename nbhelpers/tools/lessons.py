@@ -11,7 +11,7 @@ from typing import NamedTuple
 import nbformat
 from nbformat import NotebookNode
 
-from nbhelpers._errors import ParameterError, suggestion
+from nbhelpers.errors import ParameterError, suggestion
 
 PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel has them inside the package, and a checkout beside it.

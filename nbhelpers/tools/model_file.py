@@ -9,10 +9,10 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from nbhelpers._errors import ParameterError
-from nbhelpers.runtime import environment
-from nbhelpers.runtime.diagnosis import choose_backend
-from nbhelpers.runtime.machine import inspect_machine
+from nbhelpers import environment
+from nbhelpers.diagnosis import choose_backend
+from nbhelpers.errors import ParameterError
+from nbhelpers.machine import inspect_machine
 from tpu_check.errors import UsageError
 from tpu_check.report import Report
 from tpu_check.targets import find_target
@@ -43,8 +43,8 @@ def _check(
     with environment.without_import_banner():
         import keras
 
-    from nbhelpers._preflight import preflight
-    from nbhelpers.training.optimizer import FusedAdam  # noqa: F401  Stored models may name it.
+    from nbhelpers.optimizers import FusedAdam  # noqa: F401  Stored models may name it.
+    from nbhelpers.preflights import preflight
 
     defined = {name: value for file in imports for name, value in _run(file).items()}
     custom = {name: value for name, value in defined.items() if callable(value) and name[0] != "_"}

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from nbhelpers._errors import ParameterError
+from nbhelpers.errors import ParameterError
 from nbhelpers.tools.credentials import refuse_secrets
 from nbhelpers.tools.mentions import QUOTED, imported, module_files, without_comments
 

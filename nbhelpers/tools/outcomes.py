@@ -6,8 +6,7 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from nbhelpers.lesson.comparison import read_results
-from nbhelpers.runtime.outputs import PREVIOUS_RESULTS, RESULTS, file_digest, write_whole
+from nbhelpers.outputs import PREVIOUS_RESULTS, RESULTS, file_digest, read_results, write_whole
 
 RECORD, UNFINISHED = "run.json", "It has not finished."
 FIGURES = {  # Each one's label and format.

@@ -11,8 +11,8 @@ import jinja2
 from nbformat import NotebookNode
 from pygments.formatters import HtmlFormatter
 
-from nbhelpers._errors import ParameterError
-from nbhelpers.runtime.outputs import write_whole
+from nbhelpers.errors import ParameterError
+from nbhelpers.outputs import write_whole
 from nbhelpers.tools.lessons import cells_of, collapsed_title, embed_diagrams, read_notebook
 from nbhelpers.tools.outcomes import Outcome
 

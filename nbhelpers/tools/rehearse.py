@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import tpu_check
-from nbhelpers._errors import ParameterError
+from nbhelpers.errors import ParameterError
 from tpu_check.rehearsal.job import ENDING_SIGNALS
 from tpu_check.rehearsal.launch import Interrupted
 from tpu_check.targets import find_target

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from nbhelpers._errors import ParameterError
+from nbhelpers.errors import ParameterError
 from nbhelpers.tools import pages
 from nbhelpers.tools.jobs import Job, run_jobs
 from nbhelpers.tools.lessons import (

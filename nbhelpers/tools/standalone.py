@@ -12,9 +12,9 @@ from nbformat import NotebookNode
 from papermill.translators import PythonTranslator
 
 import nbhelpers
-from nbhelpers._errors import ParameterError
-from nbhelpers.lesson.parameters import RULES
-from nbhelpers.runtime.machine import find_chip
+from nbhelpers.errors import ParameterError
+from nbhelpers.machine import find_chip
+from nbhelpers.parameters import RULES
 from nbhelpers.tools import lessons
 from nbhelpers.tools.archive import helper_archive
 from nbhelpers.tools.mentions import QUOTED

@@ -9,8 +9,8 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from nbhelpers._errors import DataError, ParameterError
-from nbhelpers.runtime.machine import find_chip
+from nbhelpers.errors import DataError, ParameterError
+from nbhelpers.machine import find_chip
 from nbhelpers.tools import compare, pages
 from nbhelpers.tools.jobs import Job, code_digest, run_jobs
 from nbhelpers.tools.lessons import find_notebook, parameters_of, read_notebook

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from nbhelpers._errors import ParameterError
-from nbhelpers.lesson.notebook import check_names
-from nbhelpers.lesson.parameters import check_parameters
+from nbhelpers.errors import ParameterError
+from nbhelpers.notebook import check_names
+from nbhelpers.parameters import check_parameters
 from nbhelpers.tools.lessons import Parameter
 
 NOTHING = ("None", "null", "Null", "NULL", "~")

@@ -298,6 +298,6 @@ def test_only_a_bucket_may_ask_for_cloud_credentials(monkeypatch, folder, allowe
 
     looked = []
     monkeypatch.setenv("NO_GCE_CHECK", "true")
-    monkeypatch.setattr("nbhelpers.training.checkpoint_files.files", EmptyStorage())
+    monkeypatch.setattr("nbhelpers.checkpoint_files.files", EmptyStorage())
     assert Checkpoints(folder, tiny_model()).restore() == 0
     assert looked == [allowed]

@@ -7,7 +7,7 @@ import pytest
 from conftest import run
 
 import nbhelpers
-from nbhelpers.data import datasets
+from nbhelpers import datasets
 
 
 @pytest.mark.parametrize("name", datasets.SAMPLE_SIZES)
@@ -51,7 +51,7 @@ def test_a_standalone_notebook_takes_a_named_slice(tfds_folder, monkeypatch):
 
 def test_missing_data_is_reported_when_the_network_is_silent(tmp_path):
     code = (
-        "import nbhelpers, nbhelpers.runtime.network as net; net.REACH_SECONDS = 1;"
+        "import nbhelpers, nbhelpers.datasets as net; net.REACH_SECONDS = 1;"
         "nbhelpers.setup(); nbhelpers.load_data('mnist', 'full')"
     )
     with socket.create_server(("127.0.0.1", 0)) as silent:  # A proxy that never answers.

@@ -13,8 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nbhelpers
-from nbhelpers.lesson.notebook import injected_names
-from nbhelpers.runtime.outputs import Outputs
+from nbhelpers.notebook import injected_names
+from nbhelpers.outputs import Outputs
 
 NAMES = ("digits.keras", "digits.weights.h5", "server/weights")
 

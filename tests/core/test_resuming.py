@@ -195,7 +195,7 @@ def test_a_job_that_finds_anothers_checkpoint_is_refused(tmp_path, bucket):
 @contextlib.contextmanager
 def owned_by_another_process(folder):
     code = (
-        "import sys, pathlib; from nbhelpers.runtime.ownership import claim;"
+        "import sys, pathlib; from nbhelpers.ownership import claim;"
         "held = claim(pathlib.Path(sys.argv[1]), Exception()); print(flush=True); input()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

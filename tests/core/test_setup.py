@@ -15,11 +15,12 @@ import tensorflow as tf
 from conftest import HAS_COMPILER, ROOT, cli, run, tiny_model, write_pci
 
 import nbhelpers
-from nbhelpers.backends import tensorflow as tensorflow_backend
-from nbhelpers.runtime import environment, machine, setup
-from nbhelpers.runtime.diagnosis import choose_backend, diagnose, diagnose_extras
-from nbhelpers.runtime.machine import Machine, inspect_machine
-from nbhelpers.runtime.versions import BOUNDS, bounded
+from nbhelpers import devices_tensorflow as tensorflow_backend
+from nbhelpers import environment, machine
+from nbhelpers import preparation as setup
+from nbhelpers.diagnosis import choose_backend, diagnose, diagnose_extras
+from nbhelpers.machine import Machine, inspect_machine
+from nbhelpers.versions import BOUNDS, bounded
 from scripts.cells import run_cells
 
 V5E, NETWORK_CARD = ("0x1ae0", "0x0063"), ("0x1ae0", "0x0042")
@@ -251,7 +252,7 @@ def test_a_chip_that_tensorflow_cannot_drive_is_announced_or_refused(tmp_path, c
 
 
 def test_a_chip_that_the_right_tensorflow_cannot_see_is_an_error(monkeypatch):
-    monkeypatch.setattr("nbhelpers.backends.devices.inspect_machine", lambda: MENDED)
+    monkeypatch.setattr("nbhelpers.devices.inspect_machine", lambda: MENDED)
     with pytest.raises(nbhelpers.SetupError, match="another process holds the chip"):
         nbhelpers.connect("auto")
 
@@ -264,7 +265,7 @@ def test_logical_cpus_stay_local_once_a_remote_worker_is_connected(tmp_path):
     client = f"""
 import nbhelpers; nbhelpers.setup(); nbhelpers.connect("cpu")
 import tensorflow as tf
-from nbhelpers.backends.tensorflow import cpu_strategy
+from nbhelpers.devices_tensorflow import cpu_strategy
 spec = tf.train.ClusterSpec({cluster})
 master = "grpc://{cluster["worker"][0]}"
 resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(spec, master)

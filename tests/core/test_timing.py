@@ -23,7 +23,7 @@ def test_the_timer_counts_only_the_steps_that_ran(known_length):
 def test_the_timer_keeps_the_first_execution_apart(monkeypatch):
     ticks = iter([0, 12, 20, 22, 30, 32])
     clock = type("Clock", (), {"perf_counter": ticks.__next__})
-    monkeypatch.setattr("nbhelpers.lesson.timing.time", clock)
+    monkeypatch.setattr("nbhelpers.measuring.time", clock)
     model, timer = tiny_model(steps_per_execution=10), nbhelpers.EpochTimer(batch_size=100)
     fit(model, tiny_batches(), epochs=3, steps_per_epoch=10, callbacks=[timer])
     assert (timer.examples_per_second, timer.compile_seconds) == (500, 10)

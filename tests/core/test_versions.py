@@ -9,9 +9,9 @@ from conftest import ROOT
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
-from nbhelpers.runtime.diagnosis import EXTRAS, diagnose, diagnose_extras
-from nbhelpers.runtime.machine import Machine
-from nbhelpers.runtime.versions import BOUNDS, bounded
+from nbhelpers.diagnosis import EXTRAS, diagnose, diagnose_extras
+from nbhelpers.machine import Machine
+from nbhelpers.versions import BOUNDS, bounded
 from scripts.compat import COLAB_TPU, STACKS
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]

@@ -7,8 +7,8 @@ from unittest import mock
 
 import tensorflow as tf
 
-from nbhelpers.backends import devices
-from nbhelpers.backends import tensorflow as backend
+from nbhelpers import devices
+from nbhelpers import devices_tensorflow as backend
 from nbhelpers.exercises.on_tensorflow import _StrictStrategy
 from tpu_check import lowering_tensorflow
 

@@ -19,9 +19,8 @@ from lesson_parts import run_tagged, run_whole
 from stand_ins import report_two
 
 import nbhelpers
-from nbhelpers.backends import devices
-from nbhelpers.data import datasets
-from nbhelpers.lesson.settings import Settings
+from nbhelpers import datasets, devices
+from nbhelpers.settings import Settings
 from nbhelpers.tools.lessons import all_lessons, cells_of, declared_parameters, tagged
 from scripts.cells import execute, run_cells, twin_of
 

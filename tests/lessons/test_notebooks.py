@@ -20,8 +20,8 @@ import tensorflow as tf
 from conftest import ROOT, SOUND, cli, run, score_of
 
 import nbhelpers
-from nbhelpers.data.datasets import SAMPLES
-from nbhelpers.lesson.parameters import RUNTIME
+from nbhelpers.datasets import SAMPLES
+from nbhelpers.parameters import RUNTIME
 from nbhelpers.tools.lessons import all_lessons, declared_parameters, read_notebook, tagged
 from scripts.cells import run_cells
 

@@ -15,7 +15,7 @@ from conftest import BACKEND, run
 from test_tpu_path import described_strategy
 
 import nbhelpers
-from nbhelpers.runtime.environment import OFFLINE
+from nbhelpers.environment import OFFLINE
 from nbhelpers.tools.lessons import tagged
 from scripts.cells import FENCED, execute, programs_of, run_cells, twin_of
 

@@ -12,8 +12,8 @@ from conftest import ROOT, cli, run
 from lesson_parts import results_of, without_cells
 
 import nbhelpers
-from nbhelpers.runtime.versions import KERAS_HUB_PINS
 from nbhelpers.tools.lessons import find_notebook, read_notebook
+from nbhelpers.versions import KERAS_HUB_PINS
 from tpu_check.compiling.compiler import REQUIREMENTS
 
 

@@ -10,8 +10,8 @@ import tensorflow as tf
 from conftest import run
 from test_tpu_path import described_strategy
 
-from nbhelpers.data.datasets import SAMPLES
-from nbhelpers.runtime.environment import OFFLINE
+from nbhelpers.datasets import SAMPLES
+from nbhelpers.environment import OFFLINE
 from scripts.cells import execute, programs_of
 
 # What each must end by printing: this number, or an accuracy of at least 0.9.

@@ -15,7 +15,7 @@ from tensorflow.python.client.session import _DeviceAttributes
 from tensorflow.python.tpu.tpu_system_metadata import TPUSystemMetadata
 
 import nbhelpers
-from nbhelpers.lesson.settings import Settings
+from nbhelpers.settings import Settings
 from nbhelpers.tools.lessons import cells_of, tagged
 from scripts.cells import execute, twin_of
 

@@ -15,7 +15,7 @@ import pytest
 from conftest import run
 
 import nbhelpers
-from nbhelpers.runtime.environment import OFFLINE
+from nbhelpers.environment import OFFLINE
 from nbhelpers.tools.lessons import tagged
 from scripts.cells import FENCED, execute, twin_of
 

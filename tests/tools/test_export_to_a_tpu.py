@@ -16,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nbhelpers
-from nbhelpers.runtime import machine
+from nbhelpers import machine
 from nbhelpers.tools.cli import main
 from nbhelpers.tools.lessons import parameters_of, read_notebook
 from nbhelpers.tools.standalone import _with

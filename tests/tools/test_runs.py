@@ -17,7 +17,7 @@ from nbformat.v4 import new_code_cell, new_notebook
 from tiny_notebooks import parsed, save, without_kernels
 
 import nbhelpers
-from nbhelpers.runtime.ownership import say
+from nbhelpers.ownership import say
 from nbhelpers.tools import jobs
 from nbhelpers.tools.cli import main
 from nbhelpers.tools.kernel import execute

@@ -9,7 +9,7 @@ from mistakes import CASES, CLOCK, script_of
 from test_notebooks import LESSONS
 from test_recipes import RECIPES, recipe_of
 
-from nbhelpers.data.datasets import SAMPLES
+from nbhelpers.datasets import SAMPLES
 
 SCRIPTS = Path(__file__).with_name("scripts")
 KINDS = {

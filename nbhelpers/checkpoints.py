@@ -9,14 +9,14 @@ from typing import Any
 import keras
 import numpy as np
 
-from nbhelpers._checks import COUNT, require
-from nbhelpers._errors import CheckpointError
+from nbhelpers import checkpoint_state as state
 from nbhelpers._internals import all_layers, callbacks_of_running_fit
-from nbhelpers.lesson.optimizers import optimizers_in, steps_since, update_counts
-from nbhelpers.runtime.ownership import say
-from nbhelpers.training import checkpoint_state as state
-from nbhelpers.training.checkpoint_configuration import configuration_of, first_change
-from nbhelpers.training.checkpoint_files import CheckpointFolder
+from nbhelpers.checkpoint_configuration import configuration_of, first_change
+from nbhelpers.checkpoint_files import CheckpointFolder
+from nbhelpers.errors import CheckpointError
+from nbhelpers.optimizers import optimizers_in, steps_since, update_counts
+from nbhelpers.ownership import say
+from nbhelpers.parameters import COUNT, require
 
 # Callbacks by the name of their own class, since a subclass may keep anything.
 LOGGERS = ("History", "ProgbarLogger", "CSVLogger", "TensorBoard", "RemoteMonitor", "EpochTimer")

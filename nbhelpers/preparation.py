@@ -9,11 +9,9 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-from nbhelpers._checks import DEVICE, TEXT, one_of, require
-from nbhelpers._errors import SetupError, UnavailableError
+from nbhelpers import environment
 from nbhelpers._internals import avoid_fused_attention
-from nbhelpers.runtime import environment
-from nbhelpers.runtime.diagnosis import (
+from nbhelpers.diagnosis import (
     EXTRAS,
     Diagnosis,
     choose_backend,
@@ -22,8 +20,10 @@ from nbhelpers.runtime.diagnosis import (
     jax_route,
     numpy_breaks_tensorflow,
 )
-from nbhelpers.runtime.machine import TENSORFLOW_BUILDS, Machine, inspect_machine
-from nbhelpers.runtime.versions import KERAS_HUB_PINS
+from nbhelpers.errors import SetupError, UnavailableError
+from nbhelpers.machine import TENSORFLOW_BUILDS, Machine, inspect_machine
+from nbhelpers.parameters import DEVICE, TEXT, one_of, require
+from nbhelpers.versions import KERAS_HUB_PINS
 
 _MODULE_OF_PACKAGE = dict.fromkeys(TENSORFLOW_BUILDS, "tensorflow") | {
     "protobuf": "google.protobuf",

@@ -8,9 +8,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from nbhelpers._errors import CheckpointError
 from nbhelpers._internals import optimized_variables
-from nbhelpers.training.optimizer import FusedAdam
+from nbhelpers.errors import CheckpointError
+from nbhelpers.optimizers import FusedAdam
 
 
 def variable_groups(model: Any, others: dict[str, Any]) -> dict[str, list[Any]]:

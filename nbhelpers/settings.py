@@ -8,16 +8,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from nbhelpers import backends
-from nbhelpers._errors import ParameterError
-from nbhelpers.backends import devices
-from nbhelpers.lesson import notebook
-from nbhelpers.lesson.comparison import read_results
-from nbhelpers.lesson.parameters import RUNTIME, check_parameters, check_types, plain
-from nbhelpers.runtime import environment, ownership
-from nbhelpers.runtime.machine import find_chip, inspect_machine
-from nbhelpers.runtime.outputs import PREVIOUS_RESULTS, RESULTS, Outputs
-from nbhelpers.runtime.setup import setup
+from nbhelpers import devices, environment, notebook, ownership
+from nbhelpers.errors import ParameterError
+from nbhelpers.machine import find_chip, inspect_machine
+from nbhelpers.outputs import PREVIOUS_RESULTS, RESULTS, Outputs, read_results
+from nbhelpers.parameters import RUNTIME, check_parameters, check_types, plain
+from nbhelpers.preparation import setup
 
 _owned: list[ownership.Claim] = []  # The latest output folder's, and no earlier one's.
 verdicts: dict[str, tuple[bool, str]] = {}  # Whether each exercise passed, and what it was told.
@@ -119,16 +115,16 @@ def start(
     if any(text.startswith("gs://") for text in notebook.texts_in(namespace)):
         environment.allow_cloud_credentials()
     device = devices.choose_device(device, tpu_name, replicas, on_jax)
-    if backends.name() == "jax":  # Lessons take its devices directly, so check them now.
+    if devices.backend_name() == "jax":  # Lessons take its devices directly, so check them now.
         wanted = max(replicas, environment.DEMONSTRATION_REPLICAS) if spare_devices else replicas
-        backends.current().require_cpu_devices(wanted, exactly=not spare_devices)
+        devices.backend_devices().require_cpu_devices(wanted, exactly=not spare_devices)
 
     folder, preset = outputs.folder, given["preset"]
     if folder.name != lesson and not os.getenv(ownership.RUN_FOLDER):
         print(f"Another notebook has used the folder {lesson}, so this one writes to {folder}.")
     if preset == "auto":
         preset = "quick" if device == "cpu" else "full"
-    where = backends.name(), device, preset, inspect_machine().platform, folder
+    where = devices.backend_name(), device, preset, inspect_machine().platform, folder
     return Settings(folder.name, *where, given, namespace, outputs.notebook)
 
 

@@ -1,34 +1,9 @@
-"""Finding out quickly that a download cannot succeed."""
+"""Finding out quickly whether a pretrained model can be had."""
 
-import threading
-import urllib.error
-import urllib.request
 from pathlib import Path
 
-from nbhelpers._errors import UnavailableError
-
-REACH_SECONDS = 10
-
-
-def check_reachable(url: str | None) -> None:
-    """Downloaders retry for minutes, and a name lookup ignores timeouts: hence the thread."""
-    if url is None:
-        return
-    outcome: list[OSError | None] = [TimeoutError(f"no answer in {REACH_SECONDS} s")]
-
-    def ask() -> None:
-        try:
-            request = urllib.request.Request(url, method="HEAD")
-            urllib.request.urlopen(request, timeout=REACH_SECONDS).close()
-            outcome.append(None)
-        except OSError as error:  # An HTTP error is still an answer: some hosts refuse HEAD.
-            outcome.append(None if isinstance(error, urllib.error.HTTPError) else error)
-
-    thread = threading.Thread(target=ask, daemon=True)
-    thread.start()
-    thread.join(REACH_SECONDS)
-    if failure := outcome[-1]:
-        raise failure
+from nbhelpers.datasets import check_reachable
+from nbhelpers.errors import UnavailableError
 
 
 def check_preset(preset: str) -> None:

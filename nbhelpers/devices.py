@@ -1,15 +1,18 @@
 """Choosing a device, and connecting to it, on either backend."""
 
+import functools
+import importlib
 import os
+import sys
 import textwrap
+from types import ModuleType
 from typing import Any
 
-from nbhelpers import backends
-from nbhelpers._checks import DEVICE, REPLICAS, TEXT, require
-from nbhelpers._errors import ParameterError, SetupError
-from nbhelpers.runtime import environment
-from nbhelpers.runtime.diagnosis import diagnose, jax_route, tensorflow_can_drive
-from nbhelpers.runtime.machine import Machine, inspect_machine
+from nbhelpers import environment
+from nbhelpers.diagnosis import diagnose, jax_route, tensorflow_can_drive
+from nbhelpers.errors import ParameterError, SetupError
+from nbhelpers.machine import Machine, inspect_machine
+from nbhelpers.parameters import DEVICE, REPLICAS, TEXT, require
 
 
 def connect(device: str = "auto", tpu_name: str = "local", replicas: int = 8) -> Any:
@@ -22,7 +25,7 @@ def connect(device: str = "auto", tpu_name: str = "local", replicas: int = 8) ->
 
 
 def strategy_for(kind: str, tpu_name: str, replicas: int) -> Any:
-    strategy = backends.current().connect(kind, tpu_name, replicas)
+    strategy = backend_devices().connect(kind, tpu_name, replicas)
     count = strategy.num_replicas_in_sync
     noun = "replica" if count == 1 else "replicas"
     hardware = "logical CPU devices, not a TPU" if kind == "cpu" else kind.upper()
@@ -36,7 +39,7 @@ def cpu_strategy(replicas: int = environment.DEMONSTRATION_REPLICAS) -> Any:
     Under JAX, Keras's default is left alone, so call `fit` inside the scope too.
     """
     require("replicas", replicas, REPLICAS)
-    return backends.current().cpu_strategy(replicas)
+    return backend_devices().cpu_strategy(replicas)
 
 
 def choose_device(
@@ -47,7 +50,7 @@ def choose_device(
     require("tpu_name", tpu_name, TEXT)
     require("replicas", replicas, REPLICAS)
     wants_tpu, remote = device in ("auto", "tpu"), tpu_name != "local"
-    if remote and (not wants_tpu or backends.name() != "tensorflow"):
+    if remote and (not wants_tpu or backend_name() != "tensorflow"):
         raise ParameterError(
             f"tpu_name={tpu_name!r} names a remote TPU, which needs device 'auto' or 'tpu' and the "
             "TensorFlow backend. Set tpu_name to 'local' to use this machine."
@@ -56,7 +59,7 @@ def choose_device(
         environment.use_remote_tpu(tpu_name)
     elif device == "cpu":
         environment.release_chip(os.environ)
-    visible = backends.current().start_devices(device, replicas)
+    visible = backend_devices().start_devices(device, replicas)
 
     if remote or (wants_tpu and "tpu" in visible):
         return "tpu"
@@ -76,7 +79,7 @@ def choose_device(
 
 def _report_idle_chip(machine: Machine, device: str, jax_counterpart: str | None) -> None:
     """Raise, unless the device was left to us and this TensorFlow could never have used it."""
-    backend = backends.name()
+    backend = backend_name()
     advice = diagnose(machine, backend).advice() or (
         "Either it was imported before nbhelpers.setup() or with device='cpu' (restart the "
         "kernel), or another process holds the chip (stop that process)."
@@ -96,3 +99,26 @@ def _report_idle_chip(machine: Machine, device: str, jax_counterpart: str | None
         f"A TPU ({machine.chip}) is present, but {backend} cannot see it. {advice}\n"
         "To run without it, set device to 'cpu'."
     )
+
+
+def backend_name() -> str:
+    """The backend that Keras has, or will have once it is imported."""
+    if "keras" in sys.modules:
+        return str(sys.modules["keras"].backend.backend())
+    return os.getenv("KERAS_BACKEND") or "tensorflow"
+
+
+def backend_devices() -> ModuleType:
+    """The module that starts this backend's devices, and makes strategies over them."""
+    return _load(backend_name())
+
+
+@functools.cache
+def _load(backend: str) -> ModuleType:
+    if backend not in ("tensorflow", "jax"):
+        raise SetupError(
+            f"Keras is set to {backend}, and nbhelpers works with tensorflow and jax. Restart the "
+            "kernel, and call nbhelpers.setup() before importing Keras."
+        )
+    with environment.without_import_banner():
+        return importlib.import_module(f"nbhelpers.devices_{backend}")

@@ -4,17 +4,20 @@ import contextlib
 import io
 import json
 import os
+import threading
+import urllib.error
+import urllib.request
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from nbhelpers._checks import one_of, require
-from nbhelpers._errors import DataError, ParameterError, suggestion
-from nbhelpers.runtime.network import check_reachable
+from nbhelpers.errors import DataError, ParameterError, suggestion
+from nbhelpers.parameters import one_of, require
 
-SAMPLES = Path(__file__).parents[1] / "samples"
+REACH_SECONDS = 10
+SAMPLES = Path(__file__).parent / "samples"
 SAMPLE_SIZES = {
     "mnist": (12_000, 2_000),
     "fashion_mnist": (8_000, 1_000),
@@ -140,3 +143,24 @@ def _no_download(name: str, error: Exception) -> DataError:
         "point TFDS_DATA_DIR at a folder that has it. An installed course also runs offline with "
         "preset 'quick'."
     )
+
+
+def check_reachable(url: str | None) -> None:
+    """Downloaders retry for minutes, and a name lookup ignores timeouts: hence the thread."""
+    if url is None:
+        return
+    outcome: list[OSError | None] = [TimeoutError(f"no answer in {REACH_SECONDS} s")]
+
+    def ask() -> None:
+        try:
+            request = urllib.request.Request(url, method="HEAD")
+            urllib.request.urlopen(request, timeout=REACH_SECONDS).close()
+            outcome.append(None)
+        except OSError as error:  # An HTTP error is still an answer: some hosts refuse HEAD.
+            outcome.append(None if isinstance(error, urllib.error.HTTPError) else error)
+
+    thread = threading.Thread(target=ask, daemon=True)
+    thread.start()
+    thread.join(REACH_SECONDS)
+    if failure := outcome[-1]:
+        raise failure

@@ -12,10 +12,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from nbhelpers._checks import COUNT, one_of, optional, require
-from nbhelpers._errors import ProcessError
-from nbhelpers.runtime import environment
-from nbhelpers.runtime.outputs import Outputs
+from nbhelpers import environment
+from nbhelpers.errors import ProcessError
+from nbhelpers.outputs import Outputs
+from nbhelpers.parameters import COUNT, one_of, optional, require
 
 # The parent holds the other end of standard input, so it closes however the parent dies.
 _LAUNCHER = """
@@ -112,7 +112,7 @@ def start_processes(
     variables = environment.cpu_only(backend)
     if cpu_devices:
         variables["JAX_NUM_CPU_DEVICES"] = str(cpu_devices)
-    home = str(Path(__file__).resolve().parents[2])
+    home = str(Path(__file__).resolve().parents[1])
     if Path(home).name not in ("site-packages", "dist-packages"):
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, [home, os.getenv("PYTHONPATH")]))
     addresses = _free_addresses(workers) if workers > 1 else []

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterator, MutableMapping
 from pathlib import Path
 
-from nbhelpers.runtime.machine import Machine
+from nbhelpers.machine import Machine
 
 DEMONSTRATION_REPLICAS = 8
 PLUGIN_VARIABLES = ("TF_PLUGGABLE_DEVICE_LIBRARY_PATH", "NEXT_PLUGGABLE_DEVICE_USE_C_API")

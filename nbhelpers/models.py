@@ -7,7 +7,7 @@ from typing import Any
 import keras
 from keras import layers
 
-from nbhelpers._checks import one_of, require
+from nbhelpers.parameters import one_of, require
 
 
 def _image_classifier(batch_size: int | None, *body: Any) -> list[Any]:

@@ -6,9 +6,9 @@ import shlex
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from nbhelpers._checks import BACKEND, one_of, require
-from nbhelpers.runtime.machine import Machine
-from nbhelpers.runtime.versions import (
+from nbhelpers.machine import Machine
+from nbhelpers.parameters import BACKEND, one_of, require
+from nbhelpers.versions import (
     BOUNDS,
     KERAS_HUB_NEEDS,
     KERAS_HUB_PINS,

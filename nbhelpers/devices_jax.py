@@ -8,8 +8,8 @@ import jax
 import jax.extend
 import keras
 
-from nbhelpers._errors import SetupError
-from nbhelpers.runtime import environment
+from nbhelpers import environment
+from nbhelpers.errors import SetupError
 
 
 class DataParallel(keras.distribution.DataParallel):

@@ -4,8 +4,8 @@ import functools
 from typing import Any
 
 import tpu_check
-from nbhelpers._checks import one_of, require
-from nbhelpers._errors import ParameterError, SetupError
+from nbhelpers.errors import ParameterError, SetupError
+from nbhelpers.parameters import one_of, require
 from tpu_check.report import Report
 
 

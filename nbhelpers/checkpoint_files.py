@@ -15,9 +15,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from nbhelpers._errors import CheckpointError
-from nbhelpers.runtime import environment, ownership
-from nbhelpers.runtime.ownership import say
+from nbhelpers import environment, ownership
+from nbhelpers.errors import CheckpointError
+from nbhelpers.ownership import say
 
 FORMAT_VERSION = 1
 MANIFEST, DRAFT = "manifest.json", "manifest.json.tmp"

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from nbhelpers._errors import ParameterError, suggestion
-from nbhelpers.lesson.parameters import RUNTIME, plain
+from nbhelpers.errors import ParameterError, suggestion
+from nbhelpers.parameters import RUNTIME, plain
 
 HEADING = re.compile(r"# Parameters\n\w+ = ")  # Of the cell that papermill adds.
 failed_checks: dict[str, str] = {}  # The message of each cell that has not passed since it failed.
@@ -94,7 +94,7 @@ def texts_in(namespace: Mapping[str, Any]) -> list[str]:
 
 def refuse_if_written_for_jax(lesson: str) -> None:
     """A copy of a JAX lesson that does not say so would get TensorFlow in silence."""
-    package = Path(__file__).parents[1]
+    package = Path(__file__).parent
     for file in (folder / "notebooks" / f"{lesson}.ipynb" for folder in (package, package.parent)):
         if file.is_file() and rb"backend=\"jax\"" in file.read_bytes():
             raise ParameterError(f"{lesson} needs JAX. Copy the set-up cell of today's lesson.")

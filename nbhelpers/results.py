@@ -10,12 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from nbhelpers import __version__
-from nbhelpers._errors import ParameterError, SetupError
-from nbhelpers.lesson.comparison import FORMAT_VERSION
-from nbhelpers.lesson.notebook import failed_checks, injected_names, texts_in
-from nbhelpers.lesson.settings import Settings, verdicts
-from nbhelpers.runtime.machine import installed_versions
-from nbhelpers.runtime.outputs import Outputs
+from nbhelpers.errors import ParameterError, SetupError
+from nbhelpers.machine import installed_versions
+from nbhelpers.notebook import failed_checks, injected_names, texts_in
+from nbhelpers.outputs import FORMAT_VERSION, Outputs
+from nbhelpers.settings import Settings, verdicts
 
 
 def save_results(

@@ -9,7 +9,7 @@ import sys
 import weakref
 from pathlib import Path
 
-from nbhelpers._errors import ParameterError
+from nbhelpers.errors import ParameterError
 
 # `nbhelpers run` holds a lesson's folder on behalf of its kernel, and names it in this variable.
 RUN_FOLDER = "NBHELPERS_RUN_FOLDER"

@@ -5,25 +5,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from nbhelpers._errors import DataError
+from nbhelpers.errors import DataError
+from nbhelpers.outputs import read_results
 
-FORMAT_VERSION = 1
 MUST_MATCH = (
     *("model", "batch_size", "data", "train_examples", "backend", "optimizer", "learning_rate"),
     *("epochs", "steps_per_epoch", "steps_per_execution"),
 )
-
-
-def read_results(path: Path) -> dict[str, Any]:
-    """A results file's content. A ValueError says why there is none."""
-    try:
-        results = json.loads(path.read_bytes())
-        is_newer = results["format_version"] > FORMAT_VERSION
-    except (OSError, ValueError, LookupError, TypeError) as error:
-        raise ValueError(f"it has no readable results ({error!r})") from error
-    if is_newer:
-        raise ValueError("it was written by a newer nbhelpers")
-    return {"backend": "tensorflow", **results}  # The first release had no other.
 
 
 def compare_results(reference: dict[str, Any], folders: Iterable[Any]) -> list[dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""Finding a model's optimizers, and reading how far they have come."""
+"""Finding a model's optimizers, reading how far they have come, and one that stored models name."""
 
 from typing import Any
 
@@ -30,3 +30,9 @@ def steps_since(counts: list[int], model: Any) -> int:
     """The steps trained since `update_counts` gave `counts`, or 0 if no optimizer counted them."""
     pairs = zip(counts, update_counts(model), strict=True)
     return max((now - before for before, now in pairs), default=0)
+
+
+# Stored `.keras` files name it, so its registered name must never change.
+@keras.saving.register_keras_serializable(package="nbhelpers")
+class FusedAdam(keras.optimizers.Adam):
+    """Keras's Adam. Mention `nbhelpers.FusedAdam` before you load a model that names it."""

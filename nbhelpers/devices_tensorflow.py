@@ -5,8 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from nbhelpers._errors import SetupError
-from nbhelpers.runtime.environment import DEMONSTRATION_REPLICAS
+from nbhelpers.environment import DEMONSTRATION_REPLICAS
+from nbhelpers.errors import SetupError
 
 
 def start_devices(device: str, replicas: int) -> set[str]:

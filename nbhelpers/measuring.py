@@ -1,14 +1,14 @@
-"""Timing that waits for the device, and keeps compile time apart."""
+"""Measuring a run: timings that wait for the device, and the gap between two sets of weights."""
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
-from nbhelpers.lesson.optimizers import steps_since, update_counts
+from nbhelpers.optimizers import steps_since, update_counts
 
 
 def time_call(function: Callable[[], Any], repeats: int = 1) -> float:
@@ -73,3 +73,9 @@ class EpochTimer(keras.callbacks.Callback):
         """What the first execution took beyond a warm one."""
         steps, seconds = self._executions[0]
         return max(seconds - steps * (self.seconds_per_step or 0), 0)
+
+
+def largest_difference(first: Sequence[Any], second: Sequence[Any]) -> float:
+    """The largest gap between two lists of arrays, such as two models' `get_weights()`."""
+    gaps = [np.max(np.abs(np.subtract(a, b))) for a, b in zip(first, second, strict=True)]
+    return float(np.max(gaps))

@@ -7,15 +7,18 @@ a ledger with a digest of all that runs have written, so any other content is a 
 import contextlib
 import hashlib
 import itertools
+import json
 import os
 import shutil
 import threading
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from nbhelpers.runtime.ownership import say
+from nbhelpers.ownership import say
 
+FORMAT_VERSION = 1  # Of the results.
 RESULTS, PREVIOUS_RESULTS, LEDGER = "results.json", "results.previous.json", ".written"
 
 
@@ -141,3 +144,15 @@ class Outputs:
         files = sorted(filter(Path.is_file, [path, *path.rglob("*")]))
         contents = [(file.relative_to(path).as_posix(), file_digest(file)) for file in files]
         return hashlib.sha256(ascii([self.notebook, contents]).encode()).hexdigest()[:16]
+
+
+def read_results(path: Path) -> dict[str, Any]:
+    """A results file's content. A ValueError says why there is none."""
+    try:
+        results = json.loads(path.read_bytes())
+        is_newer = results["format_version"] > FORMAT_VERSION
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise ValueError(f"it has no readable results ({error!r})") from error
+    if is_newer:
+        raise ValueError("it was written by a newer nbhelpers")
+    return {"backend": "tensorflow", **results}  # The first release had no other.

@@ -1,1 +1,0 @@
-"""The course's data sets, and the tf.data pipelines that feed both backends."""

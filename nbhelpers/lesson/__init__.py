@@ -1,1 +1,0 @@
-"""What every lesson has: parameters, settings, timing and results."""

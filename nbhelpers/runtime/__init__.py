@@ -1,1 +1,0 @@
-"""The machine, its packages and its processes. Only the standard library is imported here."""

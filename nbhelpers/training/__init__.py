@@ -1,1 +1,0 @@
-"""Reference models and their plans, the training loop, evaluation and checkpoints."""
