@@ -229,7 +229,7 @@ decoded = records.map(decode, num_parallel_calls=tf.data.AUTOTUNE)
 measure("+ parallel decoding", shuffled_batches(decoded.map(scale), chip_batch))
 
 cores_needed = os.cpu_count() * need / speeds["+ parallel decoding"]
-print(f"This host has {os.cpu_count()} cores. At this rate, it would need {cores_needed:.0f}.")
+print(f"This host has {os.cpu_count()} cores. At best, it would need {cores_needed:.0f}.")
 
 # %% [markdown]
 """
@@ -269,10 +269,10 @@ measure("+ batch before map", cached_batches(png_files, chip_batch))
 
 # %% [markdown]
 """
-It took both changes. The cache removed one call for each example, and batching removed the other.
+No function is now called for each example. The cache removed one such call, and batching removed the other.
 
 Random augmentation belongs where `scale` is, at the end. Before the cache, each image would get one random change and keep it
-for ever.
+for ever. Add it after you have run `measure`, which would take it for damage.
 
 ## When the data does not fit in memory
 
@@ -479,8 +479,8 @@ print(f"Accuracy: {validation['accuracy']:.4f} in validation, {test['accuracy']:
 """
 ## Is your own training input-bound?
 
-End your dataset with `.take(1).cache().repeat()`, and train for a moment. That feeds one batch over and over, which takes the
-pipeline out of the step. If training gets much faster, the input was to blame. The faster step's time is also the one from
+End your dataset with `.take(1).cache().repeat()`, and train a throwaway model for two epochs. That feeds one batch over and over, which takes the
+pipeline out of the step. If the second epoch gets much faster, the input was to blame. The faster step's time is also the one from
 which to work out your need.
 
 ## Other formats
@@ -555,7 +555,7 @@ replica_count = strategy.num_replicas_in_sync
 use_all_data, folder = True, Path()
 ```
 
-On JAX, TensorFlow only reads the data, so the package `tensorflow-cpu` is enough. The opening is this:
+On JAX, TensorFlow only reads the data, so the packages `tensorflow-cpu` and `tensorflow-datasets` are enough. The opening is this:
 
 ```python
 import os
@@ -571,9 +571,9 @@ hardware, replica_count = jax.default_backend(), jax.device_count()
 use_all_data, folder = True, Path()
 ```
 
-For your own images, change the data cell and the model cell. The images must be bytes (uint8), all of one shape. Shuffle them
+For your own images, change the data cell and the model cell, and run the cell that writes the shards again. The images must be bytes (uint8), shaped (count, height, width, channels). Shuffle them
 once before you split and write them, because a buffer cannot mix a large data set that is sorted by class. If they outgrow the
-host's memory, use `streamed_batches` in place of `cached_batches`.
+host's memory, write raw shards a part at a time, copy `decode_batch` and `streamed_batches` too, and train from those shards.
 
 A TPU with one host, as on Colab and Kaggle, reads files from that host's disk. With several hosts, the files must be where
 all of them can read. That is usually a **bucket**, a folder in Google's cloud storage, and tf.data takes its `gs://` names as

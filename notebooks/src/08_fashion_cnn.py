@@ -6,7 +6,7 @@ Many people first met a TPU in "Fashion MNIST with Keras and TPUs", a Colab note
 code no longer runs. This lesson trains the same convolutional network (CNN) with today's Keras.
 
 You will train the network with `fit`, measure what a larger batch and bfloat16 do to its speed, and predict on a CPU from the
-saved file. Every cell works on JAX, which drives Colab's TPU, and on TensorFlow. On a CPU the lesson uses a sample and a smaller
+saved file. It is written for both JAX, which drives Colab's TPU, and TensorFlow, but its authors have run it only on CPUs. There the lesson uses a sample and a smaller
 network, and takes about a minute.
 
 If you have the old code, this is what to change.
@@ -104,6 +104,7 @@ for part in (labels, test_labels):
 
 
 def scale(pictures):
+    assert pictures.dtype == "uint8", f"Pixels should be bytes, and are {pictures.dtype}."
     return pictures.reshape(-1, 28, 28, 1) / np.float32(255)
 
 
@@ -137,7 +138,7 @@ def fashion_cnn(blocks=(64, 128, 256), kernel=5, units=256, dropout=(0.25, 0.5),
     net.add(layers.Flatten())
     net.add(layers.Dense(units, activation="elu"))
     net.add(layers.Dropout(dropout[1]))
-    net.add(layers.Dense(10, dtype="float32"))  # Logits: a score for each class, with no softmax.
+    net.add(layers.Dense(len(CLASSES), dtype="float32"))  # Logits, with no softmax.
     return net
 
 
@@ -164,7 +165,7 @@ That does no harm to training, but a score must count each example once. So the 
 and the real ones a little more than 1 to make up for them. [Lesson 3](03_keras_fit.ipynb) shows why.
 
 The function `compiled` is what replaces `keras_to_tpu_model`. The function `train` calls `fit`, and returns the time of a typical step. It leaves out the
-first call to the device, because that one includes compiling.
+first call to the device, which is slow, because that is when the step is turned into a program for the device.
 
 We pass NumPy arrays, which need no TensorFlow, and take one step in each call. To raise `steps_per_execution` on TensorFlow's TPU, pass
 lesson 3's repeating dataset instead, since only that keeps the shape fixed there.
@@ -293,10 +294,11 @@ compared, reports = net, None  # The estimates below belong to these runs.
 large = 1024 // replica_count * replica_count
 calls = 3 if settings.device == "cpu" else max(steps // steps_in_a_call, 3)
 trials, speeds = {}, {f"batch {size}, as trained": step_seconds and size / step_seconds}
+own_policy = keras.config.dtype_policy()
 for policy in ("float32", "mixed_bfloat16"):
     keras.config.set_dtype_policy(policy)  # Before the model is built.
     trials[policy] = compiled(model_name, rate, steps_in_a_call)
-    keras.config.set_dtype_policy("float32")  # The policy is global, so put it back.
+    keras.config.set_dtype_policy(own_policy)  # The policy is global, so put it back.
     seconds = train(trials[policy], large, calls * steps_in_a_call, verbose=0)
     speeds[f"batch {large}, {policy}"] = large / seconds
 
@@ -351,7 +353,7 @@ nbhelpers.plots.bars(estimates, title, "examples a second", missing="no estimate
 
 # %% [markdown]
 """
-On a TPU, moving the layers' outputs through the chip's memory is much of a step. bfloat16 would gain by halving their size. To train with it, set the
+By preflight's estimate, much of a TPU's step would go on moving the layers' outputs through the chip's memory. bfloat16 would gain by halving their size. To train with it, set the
 policy before the training cell.
 
 These estimates leave out the input and the calls from Python, which weigh most on a small network. Expect a real run to be
@@ -380,7 +382,7 @@ if history["val_accuracy"][-1] > 0.75:
 
 # %% [markdown]
 """
-So if accuracy moves by whole points when a model changes device, suspect something else first, such as other preprocessing or a dropped last batch.
+So if a trained model's accuracy moves by whole points when it changes device, suspect something else first, such as other preprocessing or a dropped last batch.
 
 ## Predict on a CPU
 

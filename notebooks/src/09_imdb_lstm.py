@@ -6,7 +6,7 @@ In 2018 Chengwei Zhang's [How to train Keras model x20 times faster with TPU for
 taught many people to use Colab's TPU. Its code no longer runs. This lesson trains the same network, which tells good film reviews from bad, with today's Keras.
 
 You will turn text into numbers of one shape, train with `fit`, and adapt the learning rate to a larger batch. Then you will judge a review of your own on a CPU.
-Every cell works on JAX, which drives Colab's TPU, and on TensorFlow. On a CPU the lesson uses a sample and a smaller network, and takes about a minute.
+It is written for both JAX, which drives Colab's TPU, and TensorFlow, but its authors have run it only on CPUs. There the lesson uses a sample and a smaller network, and takes about a minute.
 
 If you have the old code, this is what to change.
 
@@ -222,7 +222,7 @@ def train(size, steps, epoch_count, rate, verbose=2):
 """
 ## Train
 
-Watch the validation loss. Once it rises, the network is learning the training reviews by heart, and fewer epochs would give a better model. To try other numbers, run the
+Watch the validation loss. Once it rises, the network is learning the training reviews by heart, and fewer epochs would give a better model. The tutorial's 20 are many for that, so on all the data try 2 as well. To try other numbers, run the
 parameters cell and then this one.
 """
 
@@ -298,7 +298,7 @@ nbhelpers.plots.lines(curves, "The same reviews, three ways", "epoch", "validati
 
 # %% [markdown]
 """
-At the old rate, the large batch falls behind in the first epochs, because it has had so few updates. The higher rate wins most of that back. All three ran on the same devices, so when accuracy
+With this page's own numbers, the large batch at the old rate falls behind, because it has had so few updates. The higher rate wins much of that back. All three ran on the same devices, so when accuracy
 changes on a TPU, look at the batch before you blame the chip.
 
 The rule is a first guess, and not a law. With a few hundred validation reviews, a difference of two or three points is noise. So the next cell checks the claim only for this
@@ -368,7 +368,7 @@ For the best score on text, start from a pretrained model, as [lesson 22](22_com
 Text that is too large for memory has to be padded in tf.data. `reviews` is a dataset of token
 vectors of any length. This pads each batch to its longest review, which suits a GPU, but would make
 a TPU compile again and again. Return batches with the one shape `(size, length)`, padded and cut as
-this lesson does it. `tf.pad` and `tf.ensure_shape` will help.
+this lesson does it. These are training batches, so drop a short last one. `tf.pad` and `tf.ensure_shape` will help.
 """
 
 # %% tags=["exercise", "nbval-ignore-output"]
@@ -437,7 +437,7 @@ def read(split):
 ```
 
 Add this lesson's parameters cell, and then the cells that begin with `# Recipe`, in order. Of the first seven parameters, only `seed` is still used. Outside the course there is
-no draft, so saving replaces the files in `sentiment` at once. For text of your own, change what `read` returns.
+no draft, so saving replaces the files in `sentiment` at once. For text of your own, make `read` return two NumPy arrays of yours.
 
 For TensorFlow, begin with [lesson 1](01_connect.ipynb)'s recipe, which makes `strategy`. Then leave out the two lines above that set `KERAS_BACKEND` and `strategy`, and
 set `replica_count` to `strategy.num_replicas_in_sync`.

@@ -200,7 +200,7 @@ def my_batches(context, images, labels, global_batch, seed, first_step):
 def make_loop(strategy, net, optimizer):
     def train_step(images, labels):
         with tf.GradientTape() as tape:
-            # Keras divides its loss by the number of replicas, and it counts every worker's.
+            # Unlike a plain function, a Keras Loss divides by the replicas of all the workers.
             share = LOSS(labels, net(images, training=True))
             share += sum(net.losses) / strategy.num_replicas_in_sync
         gradients = tape.gradient(share, net.trainable_variables)
@@ -226,11 +226,12 @@ def score(on_host, data, split):
 
 
 def describe_run(net, options, data):
-    """All that decides what is learned, with a checksum in place of anything large."""
+    """What a resumed run must share, with a checksum in place of anything large."""
     layout = str([layer.get_config() for layer in net.layers]).encode()
     return {
         "schedule": [options.epochs, options.steps_per_epoch, options.learning_rate],
         "batches": [options.batch_size, options.seed],
+        "loss": LOSS.get_config(),
         "data": [zlib.crc32(data[name].tobytes()) for name in sorted(data)],
         "model": zlib.crc32(Path(options.model).read_bytes() if options.model else layout),
     }
@@ -313,6 +314,8 @@ def main():
     history, save = resume(strategy, net, optimizer, options, describe_run(net, options, data))
     step = first_step = int(optimizer.iterations.numpy())
     print(f"Starting at step {step}, with {strategy.num_replicas_in_sync} replica(s).", flush=True)
+    if step == options.epochs * steps:
+        print("This run has finished already. To train anew, name a new --checkpoints folder.")
     batches = strategy.distribute_datasets_from_function(
         lambda context: my_batches(
             context, data["x_train"], data["y_train"], options.batch_size, options.seed, first_step
@@ -399,7 +402,7 @@ what the model learns, and we can test that.
 We turn this page's parameters into the script's options. `nbhelpers.start_processes` then runs the script's text in a folder,
 with each option as `--name=value`. Every job gets a new folder, so that it finds no earlier checkpoint.
 
-To try other parameters, run the parameters cell, and then every cell from this one on.
+To try other training parameters, run the parameters cell, and then every cell from this one on. For another `preset`, run all.
 """
 
 # %% tags=["training", "nbval-ignore-output"]
@@ -532,7 +535,7 @@ for name, each in reports.items():
 """
 ## Exercise
 
-Our script shuffles before it shards, which is safe only because every worker has the same seed. A colleague wrote the function
+A colleague wrote the function
 below, which each worker will call with its own `context`. The job runs, but its steps see more examples than `global_batch`.
 And in each pass, some examples are read twice and others never. Find both bugs.
 """
@@ -550,6 +553,8 @@ nbhelpers.exercises.check(worker_batches)
 # %% [markdown] tags=["solution"]
 """
 <details><summary>Solution</summary>
+
+Our own script shuffles before it shards, which is safe only because every worker has the same seed.
 
 ```python
 def worker_batches(context, examples, global_batch):
@@ -569,11 +574,11 @@ nbhelpers.exercises.check(worker_batches)
 ## Take it with you
 
 After the notebook's last cell, `outputs/12_multi_worker` holds `train.py`, `mnist.npz` and the two workers' `model.keras`. The
-script needs only TensorFlow and Keras, in the same versions on every host. `python train.py --help` lists its options.
+script needs only TensorFlow and Keras, in the same versions on every host. `python train.py --help` lists its options. The data is only a sample, unless you set `preset` to `"full"`.
 
 ### On two real hosts
 
-Suppose that the hosts are called `host-a` and `host-b`, and that both mount the folder `/shared`. Copy `train.py` and `mnist.npz`
+We have run the script only as processes on one machine. Suppose that the hosts are called `host-a` and `host-b`, and that both mount the folder `/shared`. Copy `train.py` and `mnist.npz`
 there. Then run this on `host-a`:
 
 ```sh
@@ -592,10 +597,11 @@ Each worker waits until the other has started, and would use all of its host's G
 commands again. **Keep port 2222 on a private network**, because TensorFlow runs whatever it is sent there, and asks for no password.
 
 For your own task, write your arrays to an `.npz`, and either edit `small_cnn` or pass `--model`. The model must take pixels from 0
-to 1, and return logits. If it has dropout, or if you clip gradients, add [lesson 4](04_custom_loop.ipynb)'s cures.
+to 1, and return logits. If it has dropout, or if you clip gradients, add [lesson 4](04_custom_loop.ipynb)'s cures. With batch normalisation, each replica
+uses its own statistics, so two workers will not equal one. After any edit to the script, name a new `--checkpoints` folder.
 
-Every worker here holds all the data in memory. For more data than that, use [lesson 7](07_input_pipeline.ipynb)'s files, and call `shard` on the
-list of their names, so that each worker opens only its own.
+Every worker here holds all the data in memory. For more data than that, stream [lesson 7](07_input_pipeline.ipynb)'s files in `my_batches`. Make a dataset of
+their names, with at least one for each worker, and call `shard` on that, so that each worker opens only its own.
 
 ### On a TPU pod
 
@@ -628,7 +634,7 @@ export TPU_NAME=your-slice TPU_LOAD_LIBRARY=0
 python train.py --data mnist.npz --checkpoints gs://your-bucket/checkpoints --batch-size 4096
 ```
 
-The rest stays as it is. `my_batches` would still be called once for each host, and you would still recover by running the command again.
+We expect the rest to work unchanged, but have not tried it. `my_batches` would still be called once for each host, and you would still recover by running the command again.
 
 ## Takeaways
 

@@ -23,7 +23,7 @@ from typing import Optional, Union
 
 # Start with these
 data: Optional[str] = None  # A TFDS name, a folder, TFRecords or an .npz. None is Fashion-MNIST
-group_column: Optional[str] = None  # A column such as patient, or folder, or none
+group_column: Optional[str] = None  # What to hold out whole, such as patient. See below
 image_size: Optional[int] = None  # The images' side. None is theirs, up to 96, or 160 with model
 model: Optional[str] = None  # None is the model on this page. Or name one such as MobileNetV2
 epochs: Optional[int] = None  # None is 5, or up to 30 for a small data set
@@ -129,8 +129,8 @@ Each image is read once, turned upright, converted to RGB and stretched to a squ
 
 If your data holds out nothing labelled, a fifth of it becomes validation data. The same happens if you set `patience` or
 `min_accuracy` and have only a test split, because test data must make no choices. If several images show one patient or scene,
-set `group_column` to the table's column that says whose they are, or to `"folder"`. Each patient is then held out whole, so that
-the model is validated on patients that it has never seen.
+set `group_column` to the table's column that says whose they are. If they lie in folders such as `cat/patient-7/`, set it to `"folder"`. Each patient is then held out whole, so that
+the model is validated on patients that it has never seen. The text `"none"` says that your images are unrelated.
 
 **Read what this cell prints**, because a model learns the wrong task as happily as the right one. If your files could be read in
 two ways, the cell stops, and names the parameter that settles it. [Your own data](../docs/own-data.md) has examples.
@@ -202,6 +202,8 @@ def fine_tuned_model(image_shape, classes):
 def new_model():
     return (fine_tuned_model if model else own_model)(train_set.image_shape, len(class_names))
 
+
+history = scores = None  # They would describe the earlier model.
 
 # %% [markdown]
 """
@@ -289,7 +291,7 @@ def choose_numbers():
     assert size % count == 0, f"batch_size={size} does not divide over {count} replicas."
     assert size <= examples, f"batch_size={size} is more than the {examples} training examples."
     steps = examples // size
-    rounds = 5 if model else min(max(500 // steps, 5), 30)  # A new model needs about 500 updates.
+    rounds = min(max(500 // steps, 5), 30)  # A small data set needs more passes to get 500 updates.
     is_trial = bool(data) and preset == "quick" and not checkpoint_dir
     if is_trial:
         steps, rounds = min(steps, 6), 2
@@ -337,7 +339,7 @@ def compiled_model(numbers):
 
 **Preflight**, from [lesson 10](10_preflight.ipynb), checks the training step and its batches for a TPU, without using one. It
 estimates the memory and the time, and says "likely passes" if there is room to spare. It judges the backend that is in use, so
-check with the one that you will use on the TPU. A failed check does not stop the notebook, since a CPU or GPU may still train the model.
+check with the one that you will use on the TPU. `preflight_tpu` names Kaggle's eight chips, so for Colab's one, set it to `"v5e-1"`. A failed check does not stop the notebook, since a CPU or GPU may still train the model.
 """
 
 # %% tags=["nbval-ignore-output"]
@@ -552,7 +554,8 @@ if not photo:
 
 # %% [markdown]
 """
-The next cell is all that your application needs. Copy it, and give `classify` the export's folder and an image file.
+The next cell is all that your application needs. Copy it, and call `classify("outputs/14_your_own_model/export", "my.jpg")`. If your model has
+layers of your own, the application must define them too.
 """
 
 # %% tags=["classify", "nbval-ignore-output"]
@@ -625,9 +628,9 @@ nbhelpers.exercises.check(one_shape)
 
 - Read what the data cell understood before you trust any score.
 - Make a trial on the CPU, pass preflight, and only then [move to a free TPU](../docs/free-tpu.md).
-- On a TPU, raise `batch_size` towards 128 for each replica, and the learning rate with it. To try several values, run
+- On a TPU, and with tens of thousands of images, raise `batch_size` towards 128 for each replica, and the learning rate with it. To try several values, run
   `nbhelpers sweep my_copy.ipynb -p learning_rate 0.001 0.003 -p patience 3 --out sweep`.
-- `steps_per_execution` is lowered until it divides the epoch, so on a TPU set `steps_per_epoch` to a multiple of 50.
+- `steps_per_execution` is lowered until it divides the epoch, so if an epoch is long, round `steps_per_epoch` to a multiple of 50.
 - If steps are far slower than preflight's estimate, look at the input first ([lesson 7](07_input_pipeline.ipynb)).
 
 Next: [15. A custom loop on JAX](15_jax_custom_loop.ipynb).

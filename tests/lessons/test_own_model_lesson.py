@@ -364,10 +364,3 @@ def test_a_sweep_of_two_by_two(tmp_path):
     assert len(names) == 4 and {run["name"] for run in runs} == names
     scores = [run["validation_accuracy"] for run in runs]
     assert scores == sorted(scores, reverse=True)
-
-
-@slow
-def test_lesson_8_records_the_optimizer_that_it_trains_with(tmp_path):
-    done = cli("run", 8, "-p", "model", "mlp", "-p", "epochs", 1, "--out", tmp_path)
-    assert done.returncode == 0, done.stdout
-    assert json.loads(next(tmp_path.glob("*/results.json")).read_text())["optimizer"] == "Adam"

@@ -75,7 +75,9 @@ def test_the_network_on_the_page_is_the_one_that_build_model_names(name):
         return net.input_shape, [each.get_config() | {"name": type(each)} for each in net.layers]
 
     if name.startswith("fashion"):
-        names = run_tagged(8, {"keras": keras, "layers": keras.layers}, "model")
+        names = run_tagged(
+            8, {"keras": keras, "layers": keras.layers, "CLASSES": range(10)}, "model"
+        )
         shown = names["new_model"](name)
     else:
         names = run_tagged(9, {"model": name}, "model")
