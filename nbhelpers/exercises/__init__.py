@@ -1,5 +1,6 @@
 """Checks for the lessons' exercises. A check prints its verdict and never stops a notebook."""
 
+import logging
 import warnings
 from typing import Any
 
@@ -48,6 +49,7 @@ def check(answer: Answer) -> None:
     verdict = "Correct!"
     try:
         # A library's warning about a wrong answer would only bury the hint.
+        logging.disable(logging.WARNING)
         with warnings.catch_warnings(action="ignore"):
             for trial in try_out(attempt):
                 passed = trial.passed
@@ -59,6 +61,8 @@ def check(answer: Answer) -> None:
         verdict = str(reason)
     except Exception as error:
         verdict = f"Not yet: trying {name} raised {hint_for(error)}"
+    finally:
+        logging.disable(logging.NOTSET)
     verdicts[name] = verdict == "Correct!", verdict
     print(verdict)
     if trials:

@@ -83,4 +83,5 @@ def _check_together(values: dict[str, Any]) -> None:
     on_cpus = device == "cpu" or (device == "auto" and not accelerated)
     size, replicas = values.get("batch_size"), values.get("replicas")
     if on_cpus and size and replicas and size % replicas:
-        raise ParameterError(f"batch_size={size} does not divide over {replicas} replicas.")
+        fix = f"Use a multiple of {replicas}."
+        raise ParameterError(f"batch_size={size} does not divide over {replicas} replicas. {fix}")

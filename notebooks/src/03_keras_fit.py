@@ -424,7 +424,8 @@ the saved model the same score.
 taken = int(net.optimizer.iterations.numpy())
 wanted = total_steps // (net.optimizer.gradient_accumulation_steps or 1)
 assert taken == wanted, (
-    f"Training took {taken} steps, and should have taken {wanted}. If you stop it early, change this check."
+    f"Training took {taken} steps, and should have taken {wanted}. "
+    "If you stop it early, change this check."
 )
 
 with keras.device("cpu"):

@@ -120,7 +120,9 @@ def one_step(count, loss, new_net=line, batch=toy_batch, optimizer_class=keras.o
 
     before = all_weights()
     iterator = iter(cpus.experimental_distribute_dataset(tf.data.Dataset.from_tensors(batch)))
+    tf.get_logger().disabled = True  # Each trial traces a new step, which TensorFlow would warn of.
     value = make_step(cpus, net, optimizer, loss)(iterator)
+    tf.get_logger().disabled = False
     return float(value), all_weights() - before
 
 
@@ -534,7 +536,8 @@ optimizer's own count of steps, and the score that plain Keras gives the saved m
 taken = int(optimizer.iterations.numpy())
 wanted = total_steps // (optimizer.gradient_accumulation_steps or 1)
 assert taken == wanted, (
-    f"Training took {taken} steps, and should have taken {wanted}. If you stop it early, change this check."
+    f"Training took {taken} steps, and should have taken {wanted}. "
+    "If you stop it early, change this check."
 )
 
 with keras.device("cpu"):

@@ -73,8 +73,10 @@ def traces_of(name, make_range, convert):
         for _ in make_range(count):
             copies.append("step")  # Python runs only while tracing.
 
+    tf.get_logger().disabled = True  # We trace again on purpose, which TensorFlow would warn of.
     for count in (10, 20, 30):
         loop(convert(count))
+    tf.get_logger().disabled = False
     traces = loop.experimental_get_tracing_count()
     print(f"{name:27} graphs: {traces}, copies of the step: {len(copies)}")
     return traces
@@ -91,7 +93,7 @@ assert traces == {"Python numbers": 3, "tensors": 1}, f"We expected 3 graphs and
 """
 Python's `range` pastes in a copy of the step for every pass. `tf.range` becomes one loop op, with one copy. But a Python
 number is baked into the graph, so each new count is still traced and compiled again. A tensor is an input, so one graph
-serves every count.
+serves every count. If your own code ever gets the warning `triggered tf.function retracing`, look for this mistake.
 
 ## The loop, inside the graph
 
@@ -493,7 +495,8 @@ steps, and the score that plain Keras gives the saved model.
 taken = int(optimizer.iterations.numpy())
 wanted = total_steps // (optimizer.gradient_accumulation_steps or 1)
 assert taken == wanted, (
-    f"Training took {taken} steps, and should have taken {wanted}. If you stop it early, change this check."
+    f"Training took {taken} steps, and should have taken {wanted}. "
+    "If you stop it early, change this check."
 )
 
 with keras.device("cpu"):

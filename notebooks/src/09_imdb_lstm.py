@@ -386,9 +386,6 @@ nbhelpers.exercises.check(fixed_batches)
 <details><summary>Solution</summary>
 
 ```python
-import tensorflow as tf
-
-
 def fixed_batches(reviews, length, size):
     def fit_to_length(tokens):
         padded = tf.pad(tokens, [[length, 0]])  # Zeros in front.

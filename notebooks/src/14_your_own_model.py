@@ -32,7 +32,7 @@ learning_rate: Optional[float] = None  # Adam's rate at the start. None is 0.003
 checkpoint_dir: Optional[str] = None  # A folder or gs:// path to resume from. None starts anew
 
 # Only if the data cell asks for them
-splits: Union[str, dict, None] = None  # Such as "train=2023, test=2024". None goes by the names
+splits: Union[str, dict, None] = None  # Which folder is which. None goes by their names
 labels: Optional[str] = None  # A CSV or TSV that labels the images. None looks for one in data
 id_column: Optional[str] = None  # In that table: the column that names the image
 label_column: Optional[str] = None  # In that table: the column that gives the class

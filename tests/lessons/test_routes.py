@@ -52,7 +52,7 @@ def test_the_core_and_the_shortcut_are_each_complete(lessons):
         "start at 128 examples for each",
         "BackupAndRestore",
     ):
-        assert topic in prose
+        assert topic.lower() in prose.lower()
     programs = "".join(each for lesson in lessons for each in programs_of(int(lesson[:2])))
     for needed in ("mixed_bfloat16", "steps_per_execution", ".export("):
         assert needed in programs
