@@ -73,7 +73,9 @@ $(READY): requirements.txt pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(0 if (3, 11) <= sys.version_info[:2] <= (3, 13) else \
 		"This needs Python 3.11 to 3.13. Name one, as in: make course PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --no-deps -r requirements.txt
+	$(BIN)/python -m pip install --quiet --no-deps --no-compile -r requirements.txt
+	@# pip would compile on one core. As with pip, a package's file that does not compile is skipped.
+	-@$(BIN)/python -m compileall -qq -j 0 .venv/lib
 	$(BIN)/python -m pip install --quiet --no-deps -e .
 	@# KerasHub needs an older Keras. Only the set-up of its lessons looks in this folder.
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/keras-for-hub keras==3.15.1

@@ -50,6 +50,9 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
     items[:] = filter(belongs, items)
+    # The longest tests go first, so that neither worker is left alone with one at the end.
+    whole_lessons = [item for item in items if "matches_its_stored_output" in item.name]
+    items[:] = [*reversed(whole_lessons), *(item for item in items if item not in whole_lessons)]
 
 
 def run(*command, env=None, cwd=None):

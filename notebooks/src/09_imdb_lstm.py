@@ -28,7 +28,7 @@ from typing import Optional
 backend: str = "auto"  # tensorflow, jax or auto (JAX beside a TPU that TensorFlow cannot drive)
 device: str = "auto"  # auto, tpu, gpu or cpu
 tpu_name: str = "local"  # Or a Cloud TPU's name, or its grpc:// address
-replicas: int = 8  # Logical CPU devices, used when there is no accelerator
+replicas: int = 2  # Logical CPU devices, without an accelerator. An LSTM is slow on many
 preset: str = "auto"  # quick (a sample), full (all the data) or auto (full on an accelerator)
 seed: int = 0  # The same seed repeats a CPU run
 output_dir: str = "outputs"  # Results go in a subfolder named after the lesson

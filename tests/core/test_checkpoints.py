@@ -63,6 +63,7 @@ def test_saved_on_eight_replicas_and_resumed_on_one_in_any_file_system(tmp_path)
 
 
 @pytest.mark.later_lesson
+@pytest.mark.skipif(BACKEND != "jax", reason="Once is enough, since it uses both backends.")
 def test_saved_on_eight_replicas_and_resumed_on_one_of_the_other_backend(tmp_path):
     train(tmp_path / "saved", 10, replicas=8)
     code = f"""

@@ -138,7 +138,7 @@ def test_set_up_keeps_attention_from_turning_causal_on_what_looks_like_a_tpu(ver
     assert ours.stdout.endswith("sees the end\n") and ours.stdout.count("Flash attention") == 1
 
 
-@pytest.mark.later_lesson
+@pytest.mark.slow
 @pytest.mark.skipif(keras.backend.backend() != "jax", reason="It is JAX's kernel.")
 def test_set_up_keeps_gemma_2s_soft_cap_on_what_looks_like_a_tpu():
     script = """

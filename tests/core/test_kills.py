@@ -101,7 +101,7 @@ def job_on_two_hosts():
                 checkpoints.save(1)
 
 
-@pytest.mark.later_lesson
+@pytest.mark.slow
 def test_weights_split_over_hosts_are_refused_but_not_those_split_within_each(tmp_path):
     job = nbhelpers.start_processes(job_on_two_hosts, tmp_path, 2, backend="jax", cpu_devices=2)
     job.wait()

@@ -39,7 +39,7 @@ def test_a_usual_form_is_staged_as_it_was_released(tmp_path, form):
     assert what_resuming_needs(FORMS[form](tmp_path / "d"), tmp_path / "shards") == RELEASED[form]
 
 
-@pytest.mark.later_lesson
+@pytest.mark.slow
 def test_a_tfds_name_is_staged_as_it_was_released(tfds_folder, tmp_path):
     os.environ["TFDS_DATA_DIR"] = str(tfds_folder)
     assert what_resuming_needs("mnist", tmp_path) == RELEASED["tfds"]

@@ -24,8 +24,7 @@ from nbhelpers.settings import Settings
 from nbhelpers.tools.lessons import all_lessons, cells_of, declared_parameters, tagged
 from scripts.cells import execute, run_cells, twin_of
 
-later_lesson = pytest.mark.later_lesson
-each_way_of_training = pytest.mark.parametrize("number", [3, 4, 5])
+later_lesson, slow = pytest.mark.later_lesson, pytest.mark.slow
 SHORT = {"preset": "quick", "epochs": 1, "steps_per_epoch": 4, "steps_per_execution": 2}
 
 
@@ -126,11 +125,11 @@ def trained(number, replicas, task, new_optimizer):
 @pytest.mark.parametrize(
     ("number", "task"),
     [
-        pytest.param(
-            number, task, marks=[] if (number, task) == (3, segmentation) else later_lesson
-        )
-        for number in (3, 4, 5)
-        for task in (regression, segmentation, digits)
+        (3, segmentation),
+        *(pytest.param(number, regression, marks=later_lesson) for number in (4, 5)),
+        *(pytest.param(number, segmentation, marks=slow) for number in (4, 5)),
+        *(pytest.param(number, digits, marks=slow) for number in (3, 4, 5)),
+        pytest.param(3, regression, marks=slow),
     ],
 )
 def test_one_replica_and_eight_train_and_score_alike(number, task):
@@ -161,7 +160,7 @@ def test_one_replica_and_eight_train_and_score_alike(number, task):
         assert nbhelpers.largest_difference(plain.get_weights(), from_one.get_weights()) < 1e-5
 
 
-@later_lesson
+@slow
 def test_clipping_the_sum_works_under_fit():
     given = {"keras": keras, "tf": tf, "compare": lambda *_, **__: None, "squared_error": None}
     clips_the_sum = run_cells(4, "clipping", **given)["ClipsTheSum"]
@@ -186,7 +185,7 @@ def test_each_replica_draws_its_own_noise_at_every_step():
 
 
 @later_lesson
-@each_way_of_training
+@pytest.mark.parametrize("number", [3, *(pytest.param(n, marks=slow) for n in (4, 5))])
 def test_stepping_through(number):
     names = run_whole(number, replicas=2, batch_size=32, **SHORT)
     first = names["results"]
@@ -253,7 +252,7 @@ def test_lesson_10_asks_for_a_restart_when_its_backend_is_changed():
         names["preflight"](names["classifier"]((4,)), "v5e-1", 8)
 
 
-@later_lesson
+@slow
 def test_lesson_6_serves_lesson_5s_model_and_trains_nothing(monkeypatch):
     lesson_5 = run_whole(5, replicas=2, **SHORT | {"steps_per_epoch": 20})["results"]
     monkeypatch.delattr(Settings, "connect")
@@ -296,7 +295,12 @@ def test_an_export_that_litert_cannot_make_is_reported_and_leaves_no_old_file():
 
 @later_lesson
 @pytest.mark.parametrize(
-    ("number", "kind"), [*((n, kind) for n in range(1, 7) for kind in ("tpu", "gpu")), (8, "tpu")]
+    ("number", "kind"),
+    [
+        *((n, kind) for n in (1, 2, 3) for kind in ("tpu", "gpu")),
+        *(pytest.param(n, kind, marks=slow) for n in (4, 5, 6) for kind in ("tpu", "gpu")),
+        pytest.param(8, "tpu", marks=slow),
+    ],
 )
 def test_a_lesson_reaches_its_end_on_devices_that_are_reported_as(number, kind, monkeypatch):
     report_two(kind, monkeypatch)
@@ -311,7 +315,7 @@ def test_a_lesson_reaches_its_end_on_devices_that_are_reported_as(number, kind, 
         assert results["estimated_step_seconds"] is None
 
 
-@later_lesson
+@slow
 def test_the_stand_in_for_gpus_has_the_fault_that_connect_avoids(monkeypatch):
     report_two("gpu", monkeypatch)
     monkeypatch.setattr(Settings, "connect", lambda _: tf.distribute.MirroredStrategy())
@@ -319,7 +323,7 @@ def test_the_stand_in_for_gpus_has_the_fault_that_connect_avoids(monkeypatch):
         run_whole(3, **SHORT)
 
 
-@later_lesson
+@slow
 @pytest.mark.jax
 @pytest.mark.parametrize(("number", "kind"), [(0, "tpu"), (0, "gpu"), (6, "tpu")])
 def test_a_lesson_on_jax_reaches_its_end_on_devices_reported_as(number, kind, monkeypatch):
@@ -331,7 +335,7 @@ def test_a_lesson_on_jax_reaches_its_end_on_devices_reported_as(number, kind, mo
         assert max(results["prediction_gaps"].values()) < 1e-4 < results["litert_latency_ms"]["1"]
 
 
-@later_lesson
+@slow
 def test_the_readmes_commands_work_as_typed():
     readme = (ROOT / "README.md").read_text()
     [commands] = re.findall(r"(?s)```sh\nsource .venv/bin/activate\n(.*?)```", readme)

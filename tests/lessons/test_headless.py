@@ -69,7 +69,7 @@ def files_in(folder):
     }
 
 
-@later_lesson
+@pytest.mark.slow
 def test_a_copy_keeps_its_hands_off_the_lessons_results_and_a_failure_retires_them():
     folder = papermill(LESSONS[1])
     lessons = results_in(folder)
@@ -90,7 +90,7 @@ def test_a_misspelt_parameter_is_refused(lesson):
     papermill(lesson, "No parameter is called 'replica'. Did you mean 'replicas'", replica=2)
 
 
-@later_lesson
+@pytest.mark.slow
 def test_lesson_6_replaces_its_model_only_on_success_and_never_a_readers_file():
     (folder := Path("outputs", LESSONS[6].stem)).mkdir(parents=True)
     (folder / "results.json").write_text("mine")
@@ -103,12 +103,10 @@ def test_lesson_6_replaces_its_model_only_on_success_and_never_a_readers_file():
     assert files_in(folder) == good and not (folder / "results.json").exists()
 
 
+@slow
 @pytest.mark.parametrize(
     "number",
-    [
-        pytest.param(3, marks=later_lesson),
-        *(pytest.param(n, marks=slow) for n in (4, 5, 6, 7, 8, 9, 11, 13, 14, 15)),
-    ],
+    [3, 4, 5, 6, 7, 8, 9, 11, 13, 14, 15],
 )
 def test_min_accuracy_fails_a_bad_run_with_its_score(number):
     (folder := Path("outputs", LESSONS[number].stem)).mkdir(parents=True)
@@ -297,7 +295,7 @@ def as_the_manual_has(heading):
         yield done.stdout
 
 
-@later_lesson
+@pytest.mark.slow
 def test_a_class_gets_copies_without_solutions_and_is_marked():
     commands = as_the_manual_has("Teach a class")
     next(commands)

@@ -83,7 +83,7 @@ def test_a_label_out_of_range_is_named_before_training(number, part, label):
 
 @on_jax
 @later_lesson
-@each_way_of_training
+@pytest.mark.parametrize("number", [13, pytest.param(15, marks=pytest.mark.slow)])
 def test_stepping_through(number):
     names = run_cells(number, "parameters") | SHORT | {"replicas": 2, "batch_size": 32}
     run_tagged(number, names, "setup", "loading", "recipe")
@@ -114,7 +114,7 @@ def test_stepping_through(number):
 
 
 @on_jax
-@later_lesson
+@pytest.mark.slow
 @each_way_of_training
 def test_on_devices_that_are_reported_as_a_tpu_it_trains_in_bfloat16_for_lesson_6(number):
     names = run_cells(number, "parameters") | SHORT | {"replicas": 2}

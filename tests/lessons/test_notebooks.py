@@ -276,7 +276,7 @@ def test_an_export_runs_on_the_helpers_that_it_carries(tfds_folder, tmp_path):
     check_claims(13, results, tmp_path / "outputs" / "13")
 
 
-@pytest.mark.later_lesson
+@pytest.mark.slow
 def test_the_quickstart_program_stands_alone_on_one_screen():
     [program] = tagged(read_notebook(LESSONS[0]), "recipe")
     assert len(program.source.splitlines()) <= 35
@@ -287,7 +287,7 @@ def test_the_quickstart_program_stands_alone_on_one_screen():
     assert float(done.stdout.split()[-1]) > 0.9
 
 
-@pytest.mark.later_lesson
+@pytest.mark.slow
 def test_the_quickstart_program_trains_alike_on_one_device_and_eight(tmp_path):
     [program] = tagged(read_notebook(LESSONS[0]), "recipe")
     with_sgd = program.source.replace("Adam(3e-3)", "SGD(0.01)").replace("epochs=6", "epochs=1")
@@ -302,7 +302,7 @@ def test_the_quickstart_program_trains_alike_on_one_device_and_eight(tmp_path):
     assert nbhelpers.largest_difference(on_one, on_eight) < 1e-5
 
 
-@pytest.mark.later_lesson
+@pytest.mark.slow
 def test_nbval_fails_on_a_changed_value(tmp_path):
     text = LESSONS[1].read_text()
     assert text.count("Shape: (256, 256)") == 1

@@ -291,7 +291,7 @@ def test_a_competition_with_only_data_set(tmp_path, backend):
     assert np.mean(ours["Label"] == truth) >= 0.8
 
 
-@later_lesson
+@pytest.mark.slow
 def test_the_released_lessons_checkpoint_resumes(tmp_path):
     """Release 0.1.0 wrote it after the first epoch, with these data and parameters."""
     saved = shutil.copytree(RELEASES["0.1.0"] / "lesson-14-checkpoints", tmp_path / "saved")

@@ -41,7 +41,14 @@ def run_alone(tmp_path, tfds_folder):
 
 
 @pytest.mark.later_lesson
-@pytest.mark.parametrize(("number", "backend"), [each for each in RECIPES if each[0] != 11])
+@pytest.mark.parametrize(
+    ("number", "backend"),
+    [
+        pytest.param(number, backend, marks=[] if number in (1, 15) else pytest.mark.slow)
+        for number, backend in RECIPES
+        if number != 11
+    ],
+)
 def test_a_recipe_runs_alone(number, backend, run_alone):
     hidden = ("nbhelpers", "tensorflow") if number in (13, 15) else ("nbhelpers",)
     printed = run_alone(recipe_of(number, backend), hidden)
@@ -49,7 +56,7 @@ def test_a_recipe_runs_alone(number, backend, run_alone):
     assert last == EXACT[number] if number in EXACT else 0.9 <= last <= 1
 
 
-@pytest.mark.later_lesson
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["tensorflow", "jax"])
 def test_lesson_11s_recipe_resumes_exactly(backend, run_alone):
     """One program, three runs: unbroken, cut short, and resumed."""

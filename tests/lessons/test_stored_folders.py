@@ -82,7 +82,7 @@ def test_lesson_14_resumes_and_ends_as_the_unbroken_run(tmp_path):
     assert nbhelpers.largest_difference(ours.get_weights(), theirs.get_weights()) < 1e-4
 
 
-@later_lesson
+@pytest.mark.slow
 def test_lesson_21_resumes_and_ends_as_the_unbroken_run(tmp_path):
     """The stored run had one epoch. `unbroken` is from a run of three."""
     left_out = "def gemma(", "load(int8=True)"

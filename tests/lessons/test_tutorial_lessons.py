@@ -247,12 +247,12 @@ def program_of(number, backend):
     )
 
 
-@each_lesson
 @pytest.mark.parametrize(
-    "backend",
+    ("number", "backend"),
     [
-        pytest.param("jax", marks=pytest.mark.later_lesson),
-        pytest.param("tensorflow", marks=pytest.mark.slow),
+        pytest.param(9, "jax", marks=pytest.mark.later_lesson),
+        pytest.param(8, "jax", marks=pytest.mark.slow),
+        *(pytest.param(number, "tensorflow", marks=pytest.mark.slow) for number in (8, 9)),
     ],
 )
 def test_the_program_trains_the_full_network_without_the_course(number, backend, tmp_path):

@@ -60,7 +60,7 @@ def test_a_link_leads_to_a_page_that_exists_or_that_this_command_makes(run, tmp_
     assert "../02_b/02_b.html#Part" in links(run(third) / "03_c")
 
 
-@pytest.mark.later_lesson
+@pytest.mark.slow
 def test_the_pages_of_lessons_have_no_dead_link(run):
     files = list(run(*range(3)).glob("*/*.html"))
     assert len(files) == 3

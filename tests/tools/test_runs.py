@@ -49,7 +49,10 @@ def notebook(tmp_path, monkeypatch):
         ("run 23", "number from 0 to 22"),
         (f"run {__file__}", "not a Jupyter notebook"),
         ("sweep mine.ipynb -p batch_size 8 0", "batch_size must be .*not 0"),
-        ("sweep mine.ipynb -p batch_size 8 12 -p replicas 4 8", "12 does not divide.*multiple of 8"),
+        (
+            "sweep mine.ipynb -p batch_size 8 12 -p replicas 4 8",
+            "12 does not divide.*multiple of 8",
+        ),
         ("sweep mine.ipynb -p tag a b -p checkpoint_dir saved", "cannot share a checkpoint_dir"),
         ("sweep mine.ipynb -p tga a b", "Did you mean 'tag'"),
         ("sweep mine.ipynb -p sizes [1,2] 3", "sizes is '3'"),

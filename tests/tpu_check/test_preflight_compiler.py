@@ -114,7 +114,7 @@ def test_another_libtpu_gets_a_private_compiler(calls, monkeypatch):
     assert ("-S" in command, variables) == (True, {"PYTHONPATH": "private"})
 
 
-@pytest.mark.later_lesson
+@pytest.mark.slow
 def test_the_command_uses_the_compiler_unless_told_not_to(calls, tmp_path):
     tiny_model().save(tmp_path / "m.keras")
     code = f"""
