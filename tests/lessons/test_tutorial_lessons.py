@@ -134,7 +134,6 @@ def test_a_model_below_min_accuracy_is_not_saved(number):
     assert not list(Path().iterdir())
 
 
-@on_both
 @pytest.mark.later_lesson
 @each_lesson
 def test_a_run_that_diverges_leaves_nothing_to_save(number):

@@ -4,11 +4,10 @@ import functools
 import re
 import tracemalloc
 
-import jupytext
 import keras
 import numpy as np
 import pytest
-from conftest import ROOT, SOUND, tiny_data, tiny_model
+from conftest import SOUND, tiny_data, tiny_model
 from hypothesis import given
 from hypothesis import strategies as st
 from keras import layers
@@ -16,6 +15,7 @@ from test_preflight_verdicts import asked, said  # noqa: F401
 
 import nbhelpers
 from nbhelpers import ParameterError, preflight
+from scripts.cells import twin_of
 from tpu_check.compiling import compiler
 from tpu_check.estimating.links import Collective, collective_seconds
 from tpu_check.targets import GIB, TARGETS, find_target
@@ -230,26 +230,23 @@ class Reached(BaseException):
 
 
 def lesson_step(number, tmp_path, monkeypatch):
-    """Run a JAX lesson up to its first fit, or jit of train_step, and return that step."""
-    import jax
+    """Run a JAX lesson's recipe up to its fit or its loop, and return that step."""
 
     def fit(model, x, y=None, **_):
         raise Reached(model, x if y is None else (x, y))
 
-    def jit(function, *arguments, **options):
-        if function is names.get("train_step"):
-            state = names["state_of"](names["net"], names["optimizer"])
-            raise Reached(functools.partial(function, state), names["batches"])
-        return real_jit(function, *arguments, **options)
+    def make_loop(train_step):
+        state = names["state_of"](names["net"], names["optimizer"])
+        raise Reached(functools.partial(train_step, state), names["validation_examples"])
 
-    [twin], names, real_jit = (ROOT / "notebooks" / "src").glob(f"{number}_*.py"), {}, jax.jit
+    names, notebook = {}, twin_of(number)
     with monkeypatch.context() as patch, pytest.raises(Reached) as reached:
         patch.chdir(tmp_path)
         patch.setattr(keras.Model, "fit", fit)
-        patch.setattr(jax, "jit", jit)
-        for cell in jupytext.read(twin).cells:
-            if cell.cell_type == "code":
+        for cell in notebook.cells:
+            if {"parameters", "setup", "loading", "recipe"} & {*cell.metadata.get("tags", [])}:
                 exec(cell.source, names)
+                names["make_loop"] = make_loop
     keras.distribution.set_distribution(None)
     return reached.value.args
 

@@ -297,7 +297,7 @@ def stopped(project, number, start=COMMAND, to_warden=False):
 
 @pytest.mark.parametrize(
     "number",
-    [pytest.param(each, marks=[pytest.mark.later_lesson] * (each not in USUAL)) for each in ENDING],
+    [pytest.param(each, marks=[pytest.mark.slow] * (each not in USUAL)) for each in ENDING],
 )
 def test_a_signal_leaves_the_findings_so_far_and_nothing_else(number, project):
     status, printed = stopped(project, number)
