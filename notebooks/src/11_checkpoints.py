@@ -291,6 +291,7 @@ killed, unbroken = settings.new_folder("killed").resolve(), settings.new_folder(
 for place in (killed, unbroken):
     np.savez(place / "digits.npz", *scale(x_train[:2000], y_train[:2000]))
 functions = small_cnn, compiled, trial_model, replayable_batches, fit_or_resume, short_run
+definitions = "\n".join(map(inspect.getsource, functions))
 script = f"""
 from functools import partial
 from pathlib import Path
@@ -298,7 +299,7 @@ from pathlib import Path
 import keras, nbhelpers, numpy as np, tensorflow as tf
 from keras import layers
 
-{"".join(map(inspect.getsource, functions))}
+{definitions}
 short_run(Path.cwd())
 """
 with nbhelpers.start_processes(script, killed, backend=settings.backend) as victim:
