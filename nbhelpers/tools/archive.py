@@ -25,7 +25,7 @@ LAZY = {  # The module behind each name that is imported on first use.
 def helper_archive(code: str | None) -> str:
     """What `code` and the doctor need, or everything if it is None: a zip, in xz, in base64."""
     files = [*ROOT.glob("nbhelpers/**/*"), *ROOT.glob("tpu_check/**/*")]
-    files = [file for file in files if file.suffix in (".py", ".pyi", ".json", ".j2")]
+    files = [file for file in files if file.suffix in (".py", ".json", ".j2")]
     if code is not None:
         needed = _needed(code)  # A module's data has its name, and goes wherever it does.
         files = [file for file in files if file.with_suffix(".py") in needed]

@@ -264,7 +264,7 @@ divide among them. But data seldom ends with a whole batch. Here is what JAX say
 try:
     jax.device_put(np.ones((12, 20), "float32"), by_rows)
 except ValueError as error:
-    print(f"{type(error).__name__}: ...{str(error)[-150:]}")
+    print(f"{type(error).__name__}: {error}")
 else:
     raise AssertionError("JAX should have refused to split 12 rows over 8 devices.")
 
