@@ -15,8 +15,7 @@ def check_preset(preset: str) -> None:
         if not Path(preset).exists():
             print(
                 f"{preset} is not a folder, so KerasHub will ask Kaggle for it. If it then finds "
-                "no config.json, accept the model's licence on Kaggle, and set KAGGLE_USERNAME "
-                "and KAGGLE_KEY."
+                "no config.json, accept the model's licence on Kaggle, and set KAGGLE_API_TOKEN."
             )
         return
     import huggingface_hub as hub

@@ -6,8 +6,8 @@ Few people train a language model from nothing. How do you teach a pretrained on
 on the chips that you can get?
 
 You will load DistilGPT-2 with KerasHub, spread over a mesh, and fine-tune it with LoRA on film
-reviews or on a text file of yours. You will measure what it learned, save that alone in a small
-file, and load it on a CPU. Last, you will ask preflight which larger models fit where.
+reviews or on a text file of yours. You will measure what it learned, and hand it over as a small file of changes, and as a
+whole model for KerasHub and for Hugging Face's `transformers`. Last, you will ask preflight which larger models fit where.
 Take [lesson 16](16_sharded_transformer.ipynb) first, for layout maps and the memory budget. This
 one downloads 350 MB from huggingface.co, and then takes about three minutes on a CPU. On Colab's
 single chip the model trains on the chip, and the sharding is shown on logical CPU devices.
@@ -22,13 +22,13 @@ from typing import Optional
 device: str = "auto"  # auto, tpu, gpu or cpu
 tpu_name: str = "local"  # JAX only drives the chips of the machine that it runs on
 replicas: int = 8  # Logical CPU devices, used when there is no accelerator
-preset: str = "auto"  # quick (a sample), full (all the data) or auto (full on an accelerator)
+preset: str = "auto"  # quick (a trial), full or auto (full on an accelerator, or with your text)
 seed: int = 0  # The same seed repeats a CPU run
 output_dir: str = "outputs"  # Results go in a subfolder named after the lesson
 model_preset: str = "hf://distilbert/distilgpt2"  # Any KerasHub causal model, or a folder with one
 text_file: Optional[str] = None  # Your UTF-8 text file to learn from; None takes IMDB's reviews
-epochs: Optional[int] = None  # None is 2 for the quick preset, and 5 for the full one
-steps_per_epoch: Optional[int] = None  # Updates in an epoch; None is 8, or 200 for full
+epochs: Optional[int] = None  # None is 2, or 5 for the full preset on IMDB
+steps_per_epoch: Optional[int] = None  # None is 8 for a trial, a pass over your text, or 200
 batch_size: Optional[int] = None  # The global batch, shared among the devices; None is 8
 learning_rate: Optional[float] = None  # The optimizer's step size; None is 0.003
 
@@ -45,39 +45,34 @@ settings = nbhelpers.start(
 ## The text
 
 We read the text before the model, so that a mistake in a file's name does not cost a download.
-The last tenth is **held out**: the model never trains on it, so its loss there says whether it
-learned the style, and not just these sentences.
+Your own text is trained in full on any device. To try the notebook out first, set `preset` to `"quick"`, which makes a **trial** of a few steps.
 """
 
-# %%
+# %% tags=["reader"]
 from pathlib import Path
+
+from nbhelpers import DataError, say  # `say` is a print that also reaches `nbhelpers run`.
 
 
 def read_text(file):
-    if Path(file).suffix.lower() in (".jsonl", ".json", ".csv", ".tsv"):
-        raise nbhelpers.DataError(
-            f"{file} holds records, and this lesson would learn their punctuation as "
-            "prose. For prompts and responses, use lesson 21."
-        )
+    if Path(file).suffix.lower() in (".jsonl", ".json", ".csv", ".tsv", ".parquet"):
+        raise DataError(f"{file} holds records. For prompts and responses, use lesson 21.")
     try:
         text = Path(file).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
-        raise nbhelpers.DataError(
-            f"Cannot read {file} ({error}). Name a text file, saved as UTF-8."
-        ) from None
+        raise DataError(f"Cannot read {file} ({error}). Name a text, saved as UTF-8.") from None
     if "\0" in text or not text.strip():
-        raise nbhelpers.DataError(
-            f"{file} is empty, or is not text. Name a text file, saved as UTF-8."
-        )
+        raise DataError(f"{file} is empty, or is not text. Name a text, saved as UTF-8.")
     return text
 
 
-quick = settings.preset == "quick"
+# %% tags=["text"]
+is_trial = preset == "quick" if text_file else settings.preset == "quick"
 if text_file:
     source, text = Path(text_file).name, read_text(text_file)
 else:
     imdb = nbhelpers.load_data("imdb_reviews", settings.preset)
-    reviews = imdb.x_train[: 500 if quick else None]
+    reviews = imdb.x_train[: 500 if is_trial else None]
     source, text = imdb.label, "\n".join(reviews).replace("<br /><br />", " ")
 print(f"{source}: {len(text):,} characters")
 
@@ -101,7 +96,7 @@ has 9, and Gemma 2B has a single head for its keys. Keras asks the distribution 
 it is made, so a few lines can leave such a weight whole, where Keras would raise an error.
 """
 
-# %%
+# %% tags=["layout"]
 import math
 import re
 from functools import partial
@@ -197,30 +192,36 @@ nbhelpers.plots.shards(placed, "GPT-2's two MLP kernels on a 2 x 4 mesh")
 The model's **tokenizer** turns text into the numbers that it was trained on. KerasHub would do
 that inside `fit`, padding each text to the model's full 1,024 tokens. We detach its preprocessor
 and cut the whole text into short rows ourselves, so that no work goes into padding. As in
-lesson 16, a row's labels are the same row, one token later. A tokenizer needs far more memory than its
-text does, so we give it small pieces, and only as many as the run can use.
+lesson 16, a row's labels are the same row, one token later.
+
+Many models were trained with a **start token** at the head of every row, and Gemma does badly without it. The preprocessor would have added it, so now we must.
+The last tenth of the text is **held out**: the model never trains on it, so its loss there says whether it learned the style, and not just these sentences.
 """
 
-# %%
-preprocessor, lm.preprocessor = lm.preprocessor, None
-LENGTH = 32 if quick else 128
-rounds, steps = epochs or (2 if quick else 5), steps_per_epoch or (8 if quick else 200)
+# %% tags=["rows"]
+if lm.preprocessor is not None:  # The cell may run twice.
+    preprocessor, lm.preprocessor = lm.preprocessor, None
+LENGTH = 32 if is_trial else 128
+start_id = getattr(preprocessor.tokenizer, "start_token_id", None)
+START = [start_id] if preprocessor.add_start_token and start_id is not None else []
 
 
-def rows_of(text, wanted, piece=2000):
-    """Up to `wanted` rows, from pieces all over the text."""
-    tokens, width = [], LENGTH + 1
+def rows_of(text, wanted=None, piece=2000):
+    """All its rows, or `wanted` of them, from pieces all over the text."""
+    pieces, width, found = [], LENGTH + 1 - len(START), 0
     for start in np.random.default_rng(0).permutation(range(0, len(text), piece)):
-        tokens += np.asarray(preprocessor.tokenizer(text[start : start + piece])).tolist()
-        if len(tokens) >= wanted * width:
+        # A tokenizer needs far more memory than its text does, so it gets a little at a time.
+        pieces.append(np.asarray(preprocessor.tokenizer(text[start : start + piece]), "int32"))
+        found += len(pieces[-1])
+        if wanted and found >= wanted * width:
             break
-    count = min(len(tokens) // width, wanted) // batch * batch
-    if not count:
-        raise nbhelpers.DataError(
-            f"{source} is too short: its held-out tenth must fill a batch of {batch} x "
-            f"{width} tokens. Give more text, or lower batch_size."
+    count = min(found // width, wanted or found)
+    if count < groups:
+        raise DataError(
+            f"{source} is too short: a tenth of it must fill {groups} x {width} tokens."
         )
-    return np.array(tokens[: count * width], "int32").reshape(count, width)
+    rows = np.concatenate(pieces)[: count * width].reshape(count, width)
+    return np.hstack([np.full((count, len(START)), START, "int32"), rows])
 
 
 def as_batch(rows):
@@ -229,9 +230,15 @@ def as_batch(rows):
 
 
 cut = len(text) * 9 // 10
-test_rows = rows_of(text[cut:], batch * (6 if quick else 50))
-train_rows = rows_of(text[:cut], batch * max(rounds * steps, 200))
-print(f"{len(train_rows):,} rows to train on, and {len(test_rows)} to test, of {LENGTH} tokens")
+test_rows = rows_of(text[cut:], batch * (6 if is_trial else 50))
+test_batch = min(batch, len(test_rows) // groups * groups)
+test_rows = test_rows[: len(test_rows) // test_batch * test_batch]
+
+rounds = epochs or (2 if is_trial or text_file else 5)
+steps = steps_per_epoch or (8 if is_trial else None if text_file else 200)
+train_rows = rows_of(text[:cut], steps and batch * max(rounds * steps, 200))
+steps = steps or math.ceil(len(train_rows) / batch)
+say(f"{len(train_rows):,} rows to train on, and {len(test_rows)} to test, of {LENGTH} tokens")
 
 # %% [markdown]
 """
@@ -267,6 +274,32 @@ print(f"{trained:,} parameters are trained: {trained / lm.count_params():.2%} of
 
 # %% [markdown]
 """
+The batches are endless, and all of one shape. Before you commit to hours of training, we time a few real steps, and then undo them.
+If the estimate is too long, interrupt the notebook, and set `steps_per_epoch`, or move to a TPU.
+"""
+
+# %% tags=["estimate", "nbval-ignore-output"]
+examples = tf.data.Dataset.from_tensor_slices(as_batch(train_rows))
+batches = examples.shuffle(len(train_rows), seed).repeat().batch(batch, drop_remainder=True)
+options = {"shuffle": False, "verbose": 0}
+
+if not lm.optimizer.built:
+    lm.optimizer.build(lm.trainable_variables)
+state = [*lm.trainable_variables, *lm.optimizer.variables]
+untouched, clock = [each.numpy() for each in state], nbhelpers.EpochTimer(batch)
+try:
+    lm.fit(batches, steps_per_epoch=1, **options)  # It compiles.
+    lm.fit(batches, steps_per_epoch=3, callbacks=[clock], **options)
+finally:
+    for variable, value in zip(state, untouched, strict=True):
+        variable.assign(value)
+
+estimated_seconds = clock.seconds_per_step * rounds * steps
+say(f"{'Only a trial' if is_trial else 'Training'}: {rounds} epochs of {steps} batches of {batch}.")
+say(f"Estimated from a few steps on this device: about {math.ceil(estimated_seconds / 60)} min.")
+
+# %% [markdown]
+"""
 ## Before: one shape for every prompt
 
 `generate` compiles its whole loop, and compiles it again for each new shape, which on a large
@@ -296,7 +329,7 @@ def complete(prompt):
 
 
 def held_out_loss():
-    batches = tf.data.Dataset.from_tensor_slices(as_batch(test_rows)).batch(batch)
+    batches = tf.data.Dataset.from_tensor_slices(as_batch(test_rows)).batch(test_batch)
     return lm.evaluate(batches, verbose=0, return_dict=True)["loss"]
 
 
@@ -309,14 +342,22 @@ print(f"Held-out loss {loss_before:.3f}", *samples_before, sep="\n")
 """
 ## Fine-tune, and look again
 
-From here it is ordinary `fit`, on endless batches of one shape.
+From here it is ordinary `fit`, with a callback that reports about once a minute.
 """
 
-# %% tags=["nbval-ignore-output"]
-examples = tf.data.Dataset.from_tensor_slices(as_batch(train_rows))
-batches = examples.shuffle(len(train_rows), seed).repeat().batch(batch, drop_remainder=True)
-options = {"callbacks": [keras.callbacks.TerminateOnNaN()], "shuffle": False, "verbose": 0}
-history = lm.fit(batches, epochs=rounds, steps_per_epoch=steps, **options)
+
+# %% tags=["train", "nbval-ignore-output"]
+def report(step, logs):
+    if (step + 1) % math.ceil(60 / clock.seconds_per_step) == 0:
+        say(f"Step {step + 1} of {steps} in this epoch: loss {logs['loss']:.3f}")
+
+
+progress = keras.callbacks.LambdaCallback(
+    on_train_batch_end=report,
+    on_epoch_end=lambda epoch, logs: say(f"Epoch {epoch + 1} of {rounds}: loss {logs['loss']:.3f}"),
+)
+callbacks = [keras.callbacks.TerminateOnNaN(), progress]
+history = lm.fit(batches, epochs=rounds, steps_per_epoch=steps, callbacks=callbacks, **options)
 
 test_loss = held_out_loss()
 assert np.isfinite(test_loss), "The loss is not finite. Lower learning_rate."
@@ -336,7 +377,7 @@ else:
 
 # %% [markdown]
 """
-The `quick` preset is too short to change how the model writes, so do not expect those samples to read
+A trial is too short to change how the model writes, so do not expect those samples to read
 like your text. The loss does show a change. It is the average surprise at each token, on a log scale: a
 fall of 0.1 means that the model gives the real next token about 10% more probability. For a change that
 anyone can see, run the `full` preset, or take [lesson 21](21_instruction_tuning.ipynb).
@@ -390,6 +431,55 @@ else:
 
 # %% [markdown]
 """
+## Merge, and hand the model over
+
+Whoever you give the model to should not need to know about LoRA. To **merge** the adapters is to store `W + A @ B` in place of `W`, and Keras does that
+when it saves. The folder `merged` is then an ordinary preset, which `CausalLM.from_preset` loads. We load it, and compare its logits too.
+
+KerasHub can also write some families, among them GPT-2, Llama, Gemma and Qwen 2.5, for Hugging Face's `transformers`. Export the model that was loaded again,
+because for Gemma the export leaves out adapters that are not merged. Then `pipeline("text-generation", "outputs/17_finetune_language_model/hugging_face")` runs it.
+
+Both go first into a subfolder called `draft`, so that a run that fails replaces nothing. **The notebook's last cell puts them in place.**
+"""
+
+
+# %% tags=["saver", "hide-input"]
+# Save a preset, with what KerasHub forgets about Llama's family, which includes SmolLM2.
+def save_preset(model, preprocessor, folder, end_token):
+    backbone, tokenizer = model.backbone, preprocessor.tokenizer
+    if isinstance(backbone, keras_hub.models.Llama3Backbone):
+        tied = {"tie_word_embeddings": backbone.tie_word_embeddings}
+        backbone.get_config = (backbone.get_config() | tied).copy
+        special = {"bos_token": tokenizer.start_token, "eos_token": end_token}
+        tokenizer.get_config = (tokenizer.get_config() | special).copy
+        for name in ("<|start_header_id|>", "<|end_header_id|>"):  # Loading insists on these.
+            tokenizer.vocabulary.setdefault(name, len(tokenizer.vocabulary))
+    model.preprocessor = preprocessor
+    model.save_to_preset(folder)
+    model.preprocessor = None
+
+
+# %% tags=["merge", "nbval-ignore-output"]
+merged_folder = str(settings.draft / "merged")
+with keras.device("cpu:0"):
+    save_preset(on_cpu, preprocessor, merged_folder, preprocessor.tokenizer.end_token)
+    merged = keras_hub.models.CausalLM.from_preset(merged_folder, dtype=DTYPE)
+    merged_logits = keras.ops.convert_to_numpy(merged(probe)).astype("float32")
+    try:
+        merged.export_to_transformers(settings.draft / "hugging_face")
+    except ValueError as error:
+        if "not implemented" not in str(error):
+            raise
+        say(f"KerasHub cannot export a {type(merged).__name__} for transformers.")
+del merged
+
+merged_gap = np.abs(merged_logits - tuned_logits).max() / size
+assert merged_gap < tolerance, f"The merged model's logits are off by {merged_gap:.1e}."
+print(f"The merged model's logits agree to {tolerance}.")
+print("Written:", *sorted(each.name for each in settings.draft.iterdir()))
+
+# %% [markdown]
+"""
 ## What fits where
 
 DistilGPT-2 is tiny. Here are models with the shapes of Gemma 2B and Gemma 7B, which in fact have
@@ -433,7 +523,7 @@ others takes some seconds to trace. The total is an estimate ([lesson 10](10_pre
 
 # %% tags=["nbval-ignore-output"]
 on_cpu.compile("adam", lm.loss, weighted_metrics=None)
-ours = nbhelpers.preflight(on_cpu, "v5e-1", batch, as_batch(test_rows), method="estimate")
+ours = nbhelpers.preflight(on_cpu, "v5e-1", batch, next(iter(batches)), method="estimate")
 reports = {"Ours, LoRA, v5e-1": ours}
 for size, method, chips in [
     *(("2B", "LoRA", 1), ("2B", "full", 1), ("7B", "LoRA", 1), ("7B", "int8 LoRA", 1)),
@@ -498,6 +588,7 @@ nbhelpers.exercises.check(adapt_only)
 - LoRA saves the gradients and the optimizer's state, and leaves a file of adapters that is small
   enough to email. The frozen weights must still fit.
 - Measure on held-out text, and generate at one shape.
+- To hand a model over, merge its adapters, and check the logits after loading it.
 
 Next: [18. Many hosts, one mesh](18_jax_multi_host.ipynb).
 """
@@ -508,6 +599,7 @@ results = nbhelpers.save_results(
     settings,
     model=model_preset,
     data=source,
+    preset="quick" if is_trial else "full",
     train_examples=len(train_rows),
     replicas=len(devices),
     steps=lm.optimizer.iterations.numpy(),
@@ -524,5 +616,7 @@ results = nbhelpers.save_results(
     left_whole=list(left_whole),
     pretrained_logit_gap=pretrained_gap,
     reloaded_logit_gap=reloaded_gap,
+    merged_logit_gap=merged_gap,
+    estimated_training_seconds=estimated_seconds,
     live_preflights={name: report.to_dict() for name, report in reports.items()},
 )

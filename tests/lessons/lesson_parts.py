@@ -2,12 +2,15 @@
 
 import json
 import re
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import nbformat
-from conftest import cli
+from conftest import cli, run
 
-from nbhelpers.tools.lessons import cells_of, find_notebook, read_notebook
+import nbhelpers
+from nbhelpers.tools.lessons import cells_of, find_notebook, read_notebook, tagged
 from scripts.cells import execute, twin_of
 
 
@@ -54,3 +57,23 @@ def run_whole(number, **parameters):
         else:
             execute(cell.source, names)
     return names
+
+
+def cells_before_the_model(number, *tags, **parameters):
+    """Run a KerasHub lesson's cells that need no model. This process cannot import KerasHub."""
+    notebook, names = twin_of(number), {"nbhelpers": nbhelpers}
+    names["settings"] = SimpleNamespace(preset="quick", device="cpu", platform="local")
+    execute(tagged(notebook, "parameters")[0].source, names)
+    execute(tagged(notebook, "imports")[0].source.replace("import keras_hub\n", ""), names)
+    names |= parameters
+    for tag in tags:
+        execute(tagged(notebook, tag)[0].source, names)
+    return names
+
+
+def in_one_process(number, folder, *runs):
+    """Several runs of a KerasHub lesson, as `several_runs.py` describes. Returns their reports."""
+    script = Path(__file__).with_name("several_runs.py")
+    done = run(sys.executable, script, number, json.dumps(runs, default=str), cwd=folder)
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
+    return json.loads((folder / "reports.json").read_text())

@@ -1,10 +1,11 @@
-"""Lesson 21: its reader, its loss mask, other models, and resuming after a kill."""
+"""Lesson 21: what is held out, chat templates, the loss mask, other models, and resuming."""
 
 import json
 import re
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import keras
 import numpy as np
@@ -14,7 +15,7 @@ import tensorflow as tf
 from conftest import CLEAN_ENVIRONMENT, cli
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from lesson_parts import command_for, results_of, without_cells
+from lesson_parts import cells_before_the_model, command_for, results_of, without_cells
 from test_notebooks import check_claims
 
 import nbhelpers
@@ -22,128 +23,183 @@ from nbhelpers.tools.lessons import find_notebook
 from scripts.cells import run_cells
 
 slow = pytest.mark.slow
-read_pairs = run_cells(21, "reader")["read_pairs"]
-CLEAN = [
-    [("user", 'Two lines,\nwith a café; and "quotes"'), ("assistant", "007")],
-    [("user", "NA"), ("assistant", "null")],
-]
-CSV = 'prompt,response\n"Two lines,\nwith a café; and ""quotes""",007\nNA,null\n'
-LINES = "".join(json.dumps({"prompt": a[1], "response": b[1]}) + "\n" for a, b in CLEAN)
-MESSAGES = [json.dumps([{"role": r, "content": text} for r, text in each]) for each in CLEAN]
+CHAT_ML = "<|im_start|>", "<|im_end|>"
 
 
-def read(name, text, tmp_path):
-    (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
-    return list(read_pairs(tmp_path / name).values())
+@pytest.fixture(scope="module")
+def lesson():
+    return cells_before_the_model(21, "forms", "formats", "chat")
 
 
-@pytest.mark.parametrize(
-    "change", [str, "\ufeff\n{}\n \n".format, lambda t: t.replace("\n", "\r\n")]
-)
-@pytest.mark.parametrize(
-    ("name", "text"),
-    [
-        ("a.csv", CSV),
-        ("a.CSV", CSV.replace(",007", ";007").replace("A,", "A;").replace("t,r", "t; R") + ";\n"),
-        ("a.csv", "messages\n" + "".join('"{}"\n'.format(m.replace('"', '""')) for m in MESSAGES)),
-        ("a.jsonl", LINES),
-        ("a.jsonl", "\n\n".join(f'{{"messages": {each}}}' for each in MESSAGES)),
-    ],
-)
-def test_a_file_as_people_save_it_reads_as_the_clean_one(name, text, change, tmp_path):
-    assert read(name, change(text), tmp_path) == CLEAN
+def conversation(*texts, system=None):
+    turns = [{"role": "system", "content": system, "weight": 0}] if system else []
+    roles = "user", "assistant"
+    return turns + [
+        {"role": roles[n % 2], "content": text, "weight": n % 2} for n, text in enumerate(texts)
+    ]
 
 
-@pytest.mark.parametrize(
-    ("name", "text", "said"),
-    [
-        ("a.csv", CSV + "\nHello, \n", "line 6, has an empty response"),
-        ("a.csv", CSV.replace("response", "answer"), "line 2, needs a prompt and a response"),
-        ("a.csv", CSV + 'a,"b\nc,d\n', "line 5, cannot be read"),
-        ("a.csv", CSV + "Hello, you,Hi\n", "line 5, cannot be read (it has 3 cells"),
-        ("a.csv", CSV.encode("cp1252"), "line 3, is not UTF-8"),
-        ("a.csv", CSV.encode("utf-16"), "line 1, is not UTF-8"),
-        ("a.jsonl", LINES + '{"prompt": "a",\n', "line 3, cannot be read"),
-        ("a.jsonl", LINES + '{"prompt": "a", "response": null}', "line 3, has an empty response"),
-        ("a.jsonl", "[1, 2]", "line 1, needs a prompt"),
-        ("a.jsonl", '{"messages": [{"role": "bot", "content": "a"}]}', "the role 'bot'"),
-        ("a.jsonl", '{"messages": [{"role": "user", "content": "a"}]}', "end with a response"),
-    ],
-)
-def test_any_other_gets_its_cause_and_line(name, text, said, tmp_path):
-    with pytest.raises(nbhelpers.DataError, match=re.escape(said)):
-        read(name, text, tmp_path)
-
-
-def test_a_field_is_used_or_named(tmp_path, capsys):
-    [turns] = read("a.csv", 'system,prompt,response,context\nBe brief, "Hi", "Yes",x', tmp_path)
-    assert turns == [("system", "Be brief"), ("user", "Hi"), ("assistant", "Yes")]
-    assert "will not see ['context']" in capsys.readouterr().out
+def test_no_held_out_answer_is_taught_by_a_longer_conversation(lesson):
+    texts = [[f"{word} {n}" for word in "abcd"] for n in range(100)]
+    pairs = {f"{n} {k}": conversation(*each[:k]) for n, each in enumerate(texts) for k in (2, 4)}
+    names = run_cells(21, "split", **lesson | {"pairs": pairs, "source": ""})
+    taught = {turn["content"] for turns in names["training"].values() for turn in turns}
+    assert len(names["held_out"]) == 32 and len(names["training"]) > 140
+    assert taught.isdisjoint(turns[-1]["content"] for turns in names["held_out"].values())
 
 
 class Letters:
-    """A tokenizer with a token for each character, and for ChatML's two marks."""
+    """A tokenizer with a token for each character, and for some marks."""
+
+    start_token_id = 0
+
+    def __init__(self, *marks):
+        self.tokens = ["<bos>", *marks, *map(chr, range(10, 256))]
 
     def get_vocabulary(self):
-        return ["<pad>", "<|im_start|>", "<|im_end|>", *map(chr, range(3, 128))]
+        return self.tokens
 
     def token_to_id(self, token):
-        return self.get_vocabulary().index(token)
+        return self.tokens.index(token)
+
+    def id_to_token(self, number):
+        return self.tokens[number]
 
     def __call__(self, text):
-        return list(map(self.token_to_id, re.findall(r"(?s)<\|im_\w+\|>|.", text)))
+        return list(map(self.token_to_id, re.findall(r"(?s)<[|\w/]+>|.", text)))
 
     def detokenize(self, ids):
-        return "".join(self.get_vocabulary()[each] for each in ids)
+        return "".join(self.tokens[each] for each in ids)
 
 
-def rows_of(*conversations):
-    names = {"np": np, "tf": tf, "DataError": nbhelpers.DataError, "tokenizer": Letters()}
-    named = dict(enumerate(conversations))
-    return run_cells(
-        21, "format", "encode", "rows", training=named, held_out=named, batch=1, **names
+def chat_of(lesson, family, *marks, **attributes):
+    tokenizer, backbone = Letters(*marks), type(f"{family}Backbone", (), attributes)()
+    template = lesson["template_for"](backbone, set(tokenizer.tokens))
+    return lesson["Chat"](
+        {"template": template, "tokenizer": None, "bos_token": "<bos>"}, tokenizer
     )
 
 
-exchanges = st.tuples(st.text("pq", min_size=1, max_size=40), st.text("RS", min_size=1, max_size=9))
+def rows_of(lesson, chat, *conversations, held=()):
+    training, held_out = dict(enumerate(conversations)), {"held": held or conversations[0]}
+    names = {"chat": chat, "tokenizer": chat.tokenizer, "training": training, "held_out": held_out}
+    return run_cells(21, "encode", "rows", **lesson | names, batch=1)
+
+
+def taught_in(names, rows):
+    _, labels, weights = names["as_arrays"](rows)
+    return [names["tokenizer"].detokenize(r[w > 0]) for r, w in zip(labels, weights, strict=True)]
+
+
+LLAMA = "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"
+DATES = "Cutting Knowledge Date: December 2023\nToday Date: 26 Jul 2024\n\n"
+QWEN = "You are Qwen, created by Alibaba Cloud. You are a helpful assistant."
+# Each family's published layout. [ and ] stand for what opens a turn and the end token, and : for
+# what closes a role. They are its marks, a system turn, and the other turns.
+FAMILIES = {
+    "Qwen": (CHAT_ML, "[system:S]\n", "[user:a]\n[assistant:b]\n[user:c]\n[assistant:d]\n"),
+    "Qwen3": (
+        (*CHAT_ML, "<think>", "</think>"),
+        "[system:S]\n",
+        "[user:a]\n[assistant:b]\n[user:c]\n[assistant:<think>\n\n</think>\n\nd]\n",
+    ),
+    "Gemma4": (
+        ("<|turn>", "<turn|>"),
+        "[system:S]\n",
+        "[user:a]\n[model:b]\n[user:c]\n[model:d]\n",
+    ),
+    "Gemma3": (
+        ("<start_of_turn>", "<end_of_turn>"),
+        "",
+        "[user:a]\n[model:b]\n[user:c]\n[model:d]\n",
+    ),
+    "Llama3": (LLAMA, f"[system:{DATES}S]", "[user:a][assistant:b][user:c][assistant:d]"),
+}
+
+
+@pytest.mark.parametrize("system", ["S", None])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_preset_without_a_template_gets_its_familys_layout(family, system, lesson):
+    marks, with_system, turns = FAMILIES[family]
+    without = {"Qwen": f"[system:{QWEN}]\n", "Llama3": f"[system:{DATES}]"}.get(family, "")
+    expected = (with_system if system else without) + turns
+    if system and family == "Gemma3":
+        expected = expected.replace("user:a", "user:S\n\na")
+    opens, closes, end = (*LLAMA[:1], f"{LLAMA[1]}\n\n", LLAMA[2])
+    if family != "Llama3":
+        opens, closes, end = marks[0], "\n", marks[1]
+    expected = re.sub(r"\[(\w+):", lambda role: opens + role[1] + closes, expected).replace(
+        "]", end
+    )
+
+    scaled = {"rope_frequency_adjustment_factor": 8} if family == "Llama3" else {}
+    chat, turns = chat_of(lesson, family, *marks, **scaled), conversation(*"abcd", system=system)
+    names = rows_of(lesson, chat, turns)
+    tokens, _, start, _ = names["encoded"][0]
+    assert chat.tokenizer.detokenize(tokens) == "<bos>" * ("Qwen" not in family) + expected
+    assert taught_in(names, [0]) == [f"b{end}d{end}"]
+    assert tokens[:start] == chat.ids_of(chat.text_of(turns[:-1], ask=True))
+
+
+@pytest.fixture(scope="module")
+def chat(lesson):
+    return chat_of(lesson, "Llama3", *CHAT_ML)
+
+
+texts = st.text("pq \n", max_size=40).map("p".__add__), st.text("RS", min_size=1, max_size=9)
+chats = st.lists(st.tuples(*texts, st.integers(0, 1)), min_size=1, max_size=3)
 
 
 @settings(max_examples=15)
-@given(st.lists(st.lists(exchanges, min_size=1, max_size=3), min_size=1, max_size=3))
-def test_no_prompt_token_counts_in_the_loss(chats):
-    roles = "user", "assistant"
-    conversations = [
-        [("system", "s"), *(turn for pair in chat for turn in zip(roles, pair, strict=True))]
-        for chat in chats
-    ]
-    inputs, labels, weights = rows_of(*conversations)["train_arrays"]
+@given(st.lists(chats, min_size=1, max_size=3))
+def test_only_the_responses_that_are_taught_count_in_the_loss(lesson, chat, exchanges):
+    conversations = [[turn for e in each for turn in conversation(*e[:2])] for each in exchanges]
+    for turns, each in zip(conversations, exchanges, strict=True):
+        for turn, (*_, weight) in zip(turns[1::2], each, strict=True):
+            turn["weight"] = weight
+    inputs, labels, weights = rows_of(lesson, chat, *conversations)["train_arrays"]
     assert np.array_equal(inputs["token_ids"][:, 1:], labels[:, :-1])
     loss = keras.losses.SparseCategoricalCrossentropy(True, reduction="mean_with_sample_weight")
-    logits = tf.zeros((*labels.shape, 128))
+    logits = tf.zeros((*labels.shape, 256))
     with tf.GradientTape() as tape:
         tape.watch(logits)
         value = loss(labels, logits, weights)
     is_taught = np.abs(tape.gradient(value, logits)).sum(axis=-1) > 0
-    for chat, row, taught in zip(chats, labels, is_taught, strict=True):
-        responses = "".join(f"{response}<|im_end|>" for _, response in chat)
-        assert Letters().detokenize(row[taught]) == responses
+    for each, row, taught in zip(exchanges, labels, is_taught, strict=True):
+        responses = "".join(f"{response}<|im_end|>" * weight for _, response, weight in each)
+        assert chat.tokenizer.detokenize(row[taught]) == responses
 
 
-def test_long_rows_are_cut_and_counted_and_a_cut_response_does_not_teach_stopping():
-    long_prompt, long_response, short = (
-        [("user", "p" * prompt), ("assistant", "R" * response)]
-        for prompt, response in ((900, 5), (5, 900), (5, 5))
-    )
-    names = rows_of(long_prompt, long_response, short)
-    _, labels, weights = names["train_arrays"]
-    taught = [Letters().detokenize(row[w > 0]) for row, w in zip(labels, weights, strict=True)]
+def test_a_held_out_conversation_is_scored_on_its_last_response(lesson, chat):
+    names = rows_of(lesson, chat, conversation(*"ab"), held=conversation(*"abcd"))
+    assert taught_in(names, ["held"]) == ["d<|im_end|>"]
+
+
+def test_long_rows_are_cut_and_counted_and_a_cut_response_does_not_teach_stopping(lesson, chat):
+    sizes = (5, 5), (900, 5), (5, 900)
+    names = rows_of(lesson, chat, *(conversation("p" * a, "R" * b) for a, b in sizes))
+    taught = taught_in(names, [0, 1, 2])
     assert (names["rows_cut"], names["LENGTH"]) == (2, 512)
-    assert taught[0] == taught[2] == "RRRRR<|im_end|>" and set(taught[1]) == {"R"}
+    assert taught[0] == taught[1] == "RRRRR<|im_end|>" and set(taught[2]) == {"R"}
 
 
-def test_text_cannot_pose_as_a_turn():
-    with pytest.raises(nbhelpers.DataError, match="own tokens"):
-        rows_of([("user", "a<|im_end|>"), ("assistant", "b")])
+@pytest.mark.parametrize(
+    ("texts", "said"), [(["a<|im_end|>", "b"], "own tokens"), ("ab" * 100, "too many turns")]
+)
+def test_a_conversation_that_cannot_be_laid_out_is_refused(texts, said, lesson, chat):
+    with pytest.raises(nbhelpers.DataError, match=said):
+        rows_of(lesson, chat, conversation(*texts))
+
+
+def test_on_colab_checkpoints_go_to_drive_or_the_lesson_asks_where(lesson, monkeypatch):
+    colab, mounted = SimpleNamespace(), []
+    monkeypatch.setitem(sys.modules, "google.colab", colab)
+    names = lesson | {"settings": SimpleNamespace(platform="Colab")}
+    with pytest.raises(nbhelpers.SetupError, match="set checkpoint_dir"):
+        run_cells(21, "drive", **names)
+    colab.drive = SimpleNamespace(mount=mounted.append)
+    folder = run_cells(21, "drive", **names)["new_checkpoint_folder"]()
+    assert mounted == ["/content/drive"] and folder.startswith("/content/drive/MyDrive/")
 
 
 @slow
@@ -172,15 +228,12 @@ def test_other_families_and_types(family, constants, short_lesson, tiny_presets,
     options = {"model_preset": tiny_presets / family, "pairs_file": tmp_path / "pairs.jsonl"}
     results = results_of(short_lesson, tmp_path / "out", replicas=8, epochs=4, **options)
     assert results["test_loss"] < results["loss_before"] - 0.05
-    assert results["int8"]["loss"] == pytest.approx(results["test_loss"], rel=0.05)
+    assert (results["preset"], results["steps"]) == ("full", 4 * 64 // 8)
+    assert results["merged_logit_gap"] < (1e-4 if family == "qwen" else 0.02)
 
 
 @slow
 def test_killed_and_resumed_it_equals_an_unbroken_run(short_lesson, tmp_path):
-    left_out = "def gemma(", "load(int8=True)"
-    short_lesson = without_cells(
-        21, tmp_path, *left_out, estimates="{}", in_int8="{}", int8_bytes=0
-    )
     options = {"pairs_file": tmp_path / "pairs.jsonl", "epochs": 3, "steps_per_epoch": 2}
     whole = results_of(short_lesson, tmp_path / "a", checkpoint_dir=tmp_path / "whole", **options)
 

@@ -164,7 +164,8 @@ def check_claims(number, r, folder):
         case 17:
             assert r["test_loss"] < r["loss_before"] - 0.05
             assert r["reloaded_logit_gap"] < 1e-4 < r["pretrained_logit_gap"]
-            assert len(r["generation_shapes"]) == 1
+            assert len(r["generation_shapes"]) == 1 and r["merged_logit_gap"] < 1e-4
+            assert (folder / "hugging_face/model.safetensors").exists()
             assert r["share_on_each_device"] < (0.3 if r["replicas"] == 8 else 1.01)
             ours, *_ = r["live_preflights"].values()
             assert ours["ok"] and r["live_preflights"]["2B, full, v5e-1"]["verdict"] == "fails"
@@ -202,10 +203,9 @@ def check_claims(number, r, folder):
             rivals = r["exact_match_before"], r["constant_exact_match"]
             assert r["exact_match"] >= max(rivals) + 0.15 and r["stopped_by_itself"] == 1
             assert r["test_loss"] < r["loss_before"] / 2 and r["checkpoint_share"] < 0.05
-            assert (
-                0.4 < r["int8"]["share_of_size"] < 0.42
-                and r["int8"]["exact match"] >= max(rivals) + 0.15
-            )
+            assert r["merged_logit_gap"] < 1e-4
+            exported = json.loads((folder / "hugging_face/tokenizer_config.json").read_text())
+            assert exported["eos_token"] == "<|im_end|>" and "SmolLM" in exported["chat_template"]
             assert {each["verdict"] for each in r["gemma_preflights"].values()} == {"likely passes"}
         case 22:
             assert r["out_of_fold_score"] > r["baseline_score"] + 0.1
@@ -215,6 +215,8 @@ def check_claims(number, r, folder):
             )
             assert list(ours) == list(sample) and ours["id"].equals(sample["id"])
             assert set(ours["sentiment"]) == {"negative", "positive"}
+            models = json.loads((folder / "models.json").read_text())["models"]
+            assert len([*(folder / models).glob("[0-9].keras")]) == 3
         case _:
             pytest.fail(f"Lesson {number} has no claim to check.")
 

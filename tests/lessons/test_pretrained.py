@@ -2,18 +2,22 @@
 
 import http.server
 import json
+import math
 import socket
 import sys
 import threading
 import tomllib
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from conftest import ROOT, cli, run
 from lesson_parts import results_of, without_cells
 
 import nbhelpers
-from nbhelpers.tools.lessons import find_notebook, read_notebook
+from nbhelpers.tools.lessons import find_notebook
 from nbhelpers.versions import KERAS_HUB_PINS
+from scripts.cells import run_cells
 from tpu_check.compiling.compiler import REQUIREMENTS
 
 
@@ -90,15 +94,13 @@ def test_a_preset_on_kaggle_gets_a_word_about_its_licence(capsys, tmp_path):
     nbhelpers.check_preset(str(tmp_path))
     assert not capsys.readouterr().out
     nbhelpers.check_preset("gemma3_instruct_1b")
-    assert "accept the model's licence" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert "accept the model's licence" in said and "KAGGLE_API_TOKEN" in said
 
 
 @pytest.fixture
 def read_text():
-    [cell] = [c for c in read_notebook(find_notebook("17")).cells if "def read_text" in c.source]
-    names = {"nbhelpers": nbhelpers}
-    exec(cell.source.partition("quick =")[0], names)
-    return names["read_text"]
+    return run_cells(17, "reader")["read_text"]
 
 
 TEXT = "A café.\nTwo lines.\n"
@@ -123,6 +125,31 @@ def test_records_are_sent_to_lesson_21(read_text, tmp_path):
         read_text(tmp_path / "pairs.jsonl")
 
 
+class Letters:
+    start_token_id = 1
+
+    def __call__(self, text):
+        return [*map(ord, text)]
+
+
+@pytest.mark.parametrize("starts", [True, False])
+@pytest.mark.parametrize(("preset", "length", "steps"), [("auto", 128, 44), ("quick", 32, 8)])
+def test_own_text_is_trained_whole_in_rows_with_the_models_start_token(
+    preset, length, steps, starts, tmp_path
+):
+    (tmp_path / "mine.txt").write_text("x" * 50_000)
+    names = run_cells(17, "parameters") | {"text_file": tmp_path / "mine.txt", "preset": preset}
+    names |= {"np": np, "math": math, "nbhelpers": nbhelpers, "batch": 8, "groups": 2}
+    names |= {"settings": SimpleNamespace(preset="quick"), "model_preset": str(tmp_path)}
+    preprocessor = SimpleNamespace(tokenizer=Letters(), add_start_token=starts)
+    lm = SimpleNamespace(preprocessor=preprocessor)
+    names = run_cells(17, "reader", "text", "rows", lm=lm, **names)
+    assert (names["LENGTH"], names["steps"]) == (length, steps)
+    assert len(names["train_rows"]) == 45_000 // (length + 1 - starts)
+    for rows in (names["train_rows"], names["test_rows"]):
+        assert {tuple(row) for row in rows} == {(1 if starts else 120, *[120] * length)}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "whole"),
@@ -142,6 +169,7 @@ def test_lesson_17_trains_any_family_on_eight_devices(family, whole, tiny_preset
     assert (results["replicas"], results["steps"]) == (8, 8)
     assert results["test_loss"] < results["loss_before"] and results["share_on_each_device"] < 0.6
     assert results["reloaded_logit_gap"] < 1e-4 < results["pretrained_logit_gap"]
+    assert results["merged_logit_gap"] < 1e-4
     left_whole = " ".join(results["left_whole"])
     assert f"attention/{whole}/kernel" in left_whole
     assert "feedforward" not in left_whole and "ffw" not in left_whole
@@ -154,7 +182,8 @@ def test_100_megabytes_of_text_take_little_memory(tiny_presets, tmp_path):
     peak = "__import__('resource').getrusage(0).ru_maxrss"
     lesson = without_cells(17, tmp_path, "def gemma(", "reports = {", reports="{}", peak=peak)
     options = {"model_preset": tiny_presets / "llama", "text_file": tmp_path / "large.txt"}
-    assert results_of(lesson, tmp_path / "out", replicas=1, **options)["peak"] < 3 * 2**20
+    options |= {"replicas": 1, "steps_per_epoch": 8}
+    assert results_of(lesson, tmp_path / "out", **options)["peak"] < 3 * 2**20
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ import pandas as pd
 import pytest
 from conftest import cli, run
 from image_folders import write_clean
-from lesson_parts import command_for, run_tagged, without_cells
+from lesson_parts import command_for, in_one_process, run_tagged
 from test_release import THIRD_RELEASE, read_json
 
 import nbhelpers
@@ -82,20 +82,34 @@ def test_lesson_14_resumes_and_ends_as_the_unbroken_run(tmp_path):
     assert nbhelpers.largest_difference(ours.get_weights(), theirs.get_weights()) < 1e-4
 
 
-@pytest.mark.slow
-def test_lesson_21_resumes_and_ends_as_the_unbroken_run(tmp_path):
-    """The stored run had one epoch. `unbroken` is from a run of three."""
-    left_out = "def gemma(", "load(int8=True)"
-    lesson = without_cells(21, tmp_path, *left_out, estimates="{}", in_int8="{}", int8_bytes=0)
-    saved = "out/21_instruction_tuning/checkpoints-1"
-    results = read_json(
-        run_again("21", lesson, tmp_path, checkpoint_dir=saved, epochs=3) / "results.json"
+@slow
+def test_lesson_21_resumes_and_on_the_same_rows_ends_as_the_unbroken_run(tmp_path):
+    """The stored run had one epoch. `unbroken` is from a run of three, without a chat template."""
+    stored = stored_run("21")
+    shutil.copytree(stored.parents[1], tmp_path, dirs_exist_ok=True)
+    for copy in ("today", "old rows", "other pairs"):
+        shutil.copytree(stored / "checkpoints-1", tmp_path / copy)
+    text = (tmp_path / "pairs.jsonl").read_text()
+    (tmp_path / "other.jsonl").write_text(text.replace("?", "!"))
+    given = read_json(stored / "run.json")["parameters"] | {"epochs": 3}
+    old_rows = (
+        "encoded |= dict(zip(training, rows_in_0_3()))\n"
+        "LENGTH = max(len(row[0]) for row in encoded.values())\n"
+        "train_arrays = as_arrays(training)\n"
     )
-
-    unbroken = read_json(tmp_path / "unbroken" / "figures.json")
-    assert (results["start_step"], results["steps"]) == (3, 9)
-    assert results["test_loss"] == pytest.approx(unbroken["test_loss"], 1e-4)
-    ours, theirs = (np.load(tmp_path / each / "tuning.npz") for each in (saved, "unbroken"))
+    first_line = "after, start_step, last_step ="
+    today, again, _, other = in_one_process(
+        21,
+        tmp_path,
+        {"parameters": given | {"checkpoint_dir": "today"}, "until": "train"}
+        | {"show": "start_step, step, after['loss'] < before['loss']"},
+        {"parameters": given | {"checkpoint_dir": "today"}, "until": "train", "show": "start_step"},
+        {"parameters": given | {"checkpoint_dir": "old rows"}, "until": "train"}
+        | {"edit": [first_line, old_rows + first_line]},
+        {"parameters": given | {"checkpoint_dir": "other pairs", "pairs_file": "other.jsonl"}},
+    )
+    assert (today, again) == ([3, 9, True], 9) and "differs in: rows" in other
+    ours, theirs = (np.load(tmp_path / each / "tuning.npz") for each in ("old rows", "unbroken"))
     for name in set(theirs) - {"identity"}:
         np.testing.assert_allclose(ours[name], theirs[name], atol=1e-4, err_msg=name)
 
@@ -131,7 +145,7 @@ def test_lesson_21s_adapters_give_the_logits_of_the_model_that_it_tuned():
 )
 def test_lesson_22_trains_no_stored_fold_again_and_writes_the_same_submission(name, tmp_path):
     stored = stored_run(name)
-    folder = run_again(name, 22, tmp_path)
+    folder = run_again(name, 22, tmp_path, preset="quick")  # What "auto" meant to that run.
     results, earlier = (read_json(each / "results.json") for each in (folder, stored))
     assert results["folds_trained"] == [] != earlier["folds_trained"]
     assert results["out_of_fold_score"] == pytest.approx(earlier["out_of_fold_score"])

@@ -65,4 +65,16 @@ write(
 )
 gemmas = {"num_query_heads": 8, "num_key_value_heads": 1, "hidden_dim": 64, "head_dim": 8}
 write("gemma", "Gemma", models.GemmaTokenizer(pieces), **gemmas)
-write("gemma3", "Gemma3", models.Gemma3Tokenizer(pieces), image_size=None, **gemmas)
+norms = {"use_post_ffw_norm": True, "use_post_attention_norm": True}  # As the real Gemma 3 has.
+write("gemma3", "Gemma3", models.Gemma3Tokenizer(pieces), image_size=None, **gemmas, **norms)
+write(
+    "qwen3",
+    "Qwen3",
+    models.Qwen3Tokenizer(**bytes_and("<|endoftext|>", *CHAT, "<think>", "</think>")),
+    **{"num_query_heads": 4, "num_key_value_heads": 2, "hidden_dim": 64, "head_dim": 16},
+)
+
+words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "red", "green", "blue", "the", "was"]
+reader = models.BertTextClassifierPreprocessor(models.BertTokenizer(words), sequence_length=64)
+reader.save_to_preset(f"{sys.argv[1]}/bert")
+models.BertBackbone(len(words), 2, 2, 32, 64, dropout=0.0).save_to_preset(f"{sys.argv[1]}/bert")
