@@ -567,7 +567,7 @@ Users report that on a TPU `peak_bytes_in_use` can leave out a step's temporary 
 
 To watch a run from outside, use [`tpu-info`](https://docs.cloud.google.com/tpu/docs/tpu-info-cli).
 It has figures only while a program is using the chip, so run it in a terminal on the same machine
-while you train.
+while you train. Users report that on Kaggle it shows only N/A, so record a trace there.
 
 ```bash
 pip install tpu-info
