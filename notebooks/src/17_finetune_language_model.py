@@ -82,6 +82,8 @@ nbhelpers.check_preset(model_preset)  # Offline, this stops at once, where a dow
 """
 ## Set the distribution, then load
 
+KerasHub calls a pretrained model, with its tokenizer, a **preset**. It has nothing to do with our parameter `preset`, which sets the size of a run.
+
 A weight is placed when it is made. Load the model first and every weight lands on one device,
 which for a large model is the out-of-memory error that you were trying to avoid. So the
 distribution comes first, and the loader then puts each piece where it belongs.
@@ -147,7 +149,8 @@ if batch % groups:
     )
 
 keras.utils.set_random_seed(seed)
-keras.distribution.set_distribution(SplitWhatDivides(layout_map=layout))
+distribution = SplitWhatDivides(layout_map=layout)
+keras.distribution.set_distribution(distribution)
 
 # %% tags=["download", "nbval-ignore-output"]
 DTYPE = "float32"  # "bfloat16" halves the frozen weights. Use it for a large model.
@@ -206,13 +209,14 @@ start_id = getattr(preprocessor.tokenizer, "start_token_id", None)
 START = [start_id] if preprocessor.add_start_token and start_id is not None else []
 
 
-def rows_of(text, wanted=None, piece=2000):
+def rows_of(text, wanted=None):
     """All its rows, or `wanted` of them, from pieces all over the text."""
-    pieces, width, found = [], LENGTH + 1 - len(START), 0
-    for start in np.random.default_rng(0).permutation(range(0, len(text), piece)):
-        # A tokenizer needs far more memory than its text does, so it gets a little at a time.
-        pieces.append(np.asarray(preprocessor.tokenizer(text[start : start + piece]), "int32"))
-        found += len(pieces[-1])
+    # A tokenizer needs far more memory than its text does, so it gets a few hundred words at a time.
+    places = [piece.span() for piece in re.finditer(r"(?s).{1,2000}(?=\s|\Z)|.{2000}", text)]
+    pieces, width, found = {}, LENGTH + 1 - len(START), 0
+    for start, end in np.random.default_rng(0).permutation(places):
+        pieces[start] = np.asarray(preprocessor.tokenizer(text[start:end]), "int32")
+        found += len(pieces[start])
         if wanted and found >= wanted * width:
             break
     count = min(found // width, wanted or found)
@@ -220,7 +224,8 @@ def rows_of(text, wanted=None, piece=2000):
         raise DataError(
             f"{source} is too short: a tenth of it must fill {groups} x {width} tokens."
         )
-    rows = np.concatenate(pieces)[: count * width].reshape(count, width)
+    in_order = np.concatenate([pieces[start] for start in sorted(pieces)])
+    rows = in_order[: count * width].reshape(count, width)
     return np.hstack([np.full((count, len(START)), START, "int32"), rows])
 
 
@@ -258,11 +263,15 @@ Do that before `compile`, so that the optimizer sees the right weights. Adapters
 larger learning rate than full fine-tuning does.
 """
 
-# %%
-if not any("lora" in weight.name for weight in lm.weights):  # The cell may run twice.
-    lm.backbone.enable_lora(rank=4)
-for weight in lm.trainable_weights:
-    weight.trainable = "lora" in weight.name
+# %% tags=["lora"]
+if not any("lora" in weight.name for weight in lm.weights):
+    RANK = 4  # To change it, load the model again.
+    lm.backbone.enable_lora(RANK)
+    for weight in lm.trainable_weights:
+        weight.trainable = "lora" in weight.name
+    new_adapters = [weight.numpy() for weight in lm.trainable_weights]
+for weight, value in zip(lm.trainable_weights, new_adapters, strict=True):
+    weight.assign(value)  # If this cell runs again, it starts afresh.
 lm.compile(
     optimizer=keras.optimizers.Adam(float(learning_rate or 0.003)),
     loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True),
@@ -276,6 +285,7 @@ print(f"{trained:,} parameters are trained: {trained / lm.count_params():.2%} of
 """
 The batches are endless, and all of one shape. Before you commit to hours of training, we time a few real steps, and then undo them.
 If the estimate is too long, interrupt the notebook, and set `steps_per_epoch`, or move to a TPU.
+This lesson saves nothing until training ends. For a run that can outlive its session, see the checkpoints in lesson 21.
 """
 
 # %% tags=["estimate", "nbval-ignore-output"]
@@ -305,23 +315,23 @@ say(f"Estimated from a few steps on this device: about {math.ceil(estimated_seco
 `generate` compiles its whole loop, and compiles it again for each new shape, which on a large
 model takes minutes. So we always send the same number of prompts, padded to the same length. A
 line of Python in `generate_step` runs only when it is traced for compiling, so we slip in a
-counter to keep ourselves honest.
+counter to keep ourselves honest. `length` counts the tokens of a prompt and its continuation together.
 """
 
 # %% tags=["nbval-ignore-output"]
-traced_shapes, generate_step = set(), lm.generate_step
+traced_shapes = set()
 
 
 def counted_step(inputs, stop_token_ids=None):
     traced_shapes.add(inputs["token_ids"].shape)
-    return generate_step(inputs, stop_token_ids)
+    return type(lm).generate_step(lm, inputs, stop_token_ids)
 
 
 lm.generate_step = counted_step
 
 
-def complete(prompt):
-    inputs = preprocessor.generate_preprocess([prompt] * groups, sequence_length=32)
+def complete(prompt, length=32):
+    inputs = preprocessor.generate_preprocess([prompt] * groups, sequence_length=length)
     # The compiled part of lm.generate, whose other part fails on Gemma 3 here.
     outputs = lm.make_generate_function()(inputs, [preprocessor.tokenizer.end_token_id])
     outputs = {name: np.asarray(outputs[name]) for name in ("token_ids", "padding_mask")}
@@ -399,14 +409,15 @@ tuned_logits = lm.predict_on_batch(probe).astype("float32")
 keras.distribution.set_distribution(None)
 with keras.device("cpu:0"):
     on_cpu = keras_hub.models.CausalLM.from_preset(model_preset, preprocessor=None, dtype=DTYPE)
-    on_cpu.backbone.enable_lora(rank=4)  # New adapters change nothing.
+    on_cpu.backbone.enable_lora(RANK)  # New adapters change nothing.
     pretrained_logits = on_cpu.predict_on_batch(probe).astype("float32")
     on_cpu.backbone.load_lora_weights(adapters)
     reloaded_logits = on_cpu.predict_on_batch(probe).astype("float32")
+keras.distribution.set_distribution(distribution)  # You may want to train again.
 
-size = np.abs(tuned_logits).max()
-pretrained_gap = np.abs(pretrained_logits - tuned_logits).max() / size
-reloaded_gap = np.abs(reloaded_logits - tuned_logits).max() / size
+largest_logit = np.abs(tuned_logits).max()
+pretrained_gap = np.abs(pretrained_logits - tuned_logits).max() / largest_logit
+reloaded_gap = np.abs(reloaded_logits - tuned_logits).max() / largest_logit
 print(f"{adapters.name} takes {adapters.stat().st_size / 1e6:.1f} MB.")
 print(f"The largest gap, as a share of the largest logit: {pretrained_gap:.1e} without")
 print(f"the adapters, and {reloaded_gap:.1e} with them.")
@@ -440,6 +451,7 @@ KerasHub can also write some families, among them GPT-2, Llama, Gemma and Qwen 2
 because for Gemma the export leaves out adapters that are not merged. Then `pipeline("text-generation", "outputs/17_finetune_language_model/hugging_face")` runs it.
 
 Both go first into a subfolder called `draft`, so that a run that fails replaces nothing. **The notebook's last cell puts them in place.**
+Colab's disk goes with its session, so download them, or set `output_dir` to a folder on Drive.
 """
 
 
@@ -461,6 +473,7 @@ def save_preset(model, preprocessor, folder, end_token):
 
 # %% tags=["merge", "nbval-ignore-output"]
 merged_folder = str(settings.draft / "merged")
+keras.distribution.set_distribution(None)
 with keras.device("cpu:0"):
     save_preset(on_cpu, preprocessor, merged_folder, preprocessor.tokenizer.end_token)
     merged = keras_hub.models.CausalLM.from_preset(merged_folder, dtype=DTYPE)
@@ -472,8 +485,9 @@ with keras.device("cpu:0"):
             raise
         say(f"KerasHub cannot export a {type(merged).__name__} for transformers.")
 del merged
+keras.distribution.set_distribution(distribution)
 
-merged_gap = np.abs(merged_logits - tuned_logits).max() / size
+merged_gap = np.abs(merged_logits - tuned_logits).max() / largest_logit
 assert merged_gap < tolerance, f"The merged model's logits are off by {merged_gap:.1e}."
 print(f"The merged model's logits agree to {tolerance}.")
 print("Written:", *sorted(each.name for each in settings.draft.iterdir()))
@@ -504,7 +518,7 @@ def gemma(size, method):
     policy, shape = POLICIES[method], dict(zip(FIELDS, SIZES[size], strict=True))
     backbone = keras_hub.models.GemmaBackbone(256_000, head_dim=256, dtype=policy, **shape)
     if method != "full":
-        backbone.enable_lora(rank=4)
+        backbone.enable_lora(RANK)
     return keras_hub.models.GemmaCausalLM(backbone)  # It comes compiled, with Adam.
 
 
@@ -522,6 +536,7 @@ others takes some seconds to trace. The total is an estimate ([lesson 10](10_pre
 """
 
 # %% tags=["nbval-ignore-output"]
+keras.distribution.set_distribution(None)
 on_cpu.compile("adam", lm.loss, weighted_metrics=None)
 ours = nbhelpers.preflight(on_cpu, "v5e-1", batch, next(iter(batches)), method="estimate")
 reports = {"Ours, LoRA, v5e-1": ours}
@@ -530,6 +545,7 @@ for size, method, chips in [
     *(("2B", "full", 8), ("7B", "LoRA", 8), ("7B", "full", 8)),
 ]:
     reports[f"{size}, {method}, v5e-{chips}"] = estimate(size, method, chips)
+keras.distribution.set_distribution(distribution)
 
 print(f"{'GiB on each chip':<22}{'weights':>8}{'optimizer':>10}{'in all':>8}{'range':>14}  verdict")
 for name, report in reports.items():

@@ -29,6 +29,7 @@ model_preset: str = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"  # A KerasHub cha
 pairs_file: Optional[str] = None  # JSON, JSON Lines, CSV or Parquet; None makes pairs from IMDB
 prompt_column: Optional[str] = None  # Only if the prompts have a name of your own
 response_column: Optional[str] = None  # The same, for the responses
+skip_bad_records: bool = False  # True leaves out a record that cannot be used, and counts it
 checkpoint_dir: Optional[str] = None  # Where to save and resume; None makes a new folder
 epochs: Optional[int] = None  # None is 2
 steps_per_epoch: Optional[int] = None  # None is a whole pass, or 6 for a trial
@@ -52,6 +53,7 @@ import os
 import re
 import time
 import warnings
+from bisect import bisect
 from contextlib import suppress
 from datetime import date
 from functools import partial
@@ -72,6 +74,39 @@ from nbhelpers import DataError, say  # `say` is a print that also reaches `nbhe
 
 # %% [markdown]
 """
+A free TPU can be taken away at any moment, and Colab's disk goes with it. So on Colab, the next cell asks to mount your Google Drive, and
+checkpoints go there. Elsewhere, give `checkpoint_dir` a folder that lasts, or a `gs://` bucket.
+"""
+
+# %% tags=["drive"]
+on_colab, drive_folder = settings.platform == "Colab", "/content/drive"
+needs_drive = not checkpoint_dir or str(checkpoint_dir).startswith(drive_folder)
+if on_colab and needs_drive and not os.path.ismount(drive_folder):
+    try:
+        from google.colab import drive
+
+        drive.mount(drive_folder)
+    except Exception as error:  # Its class depends on why the mount failed.
+        advice = "Run this cell again, or set checkpoint_dir to another folder or a gs:// path."
+        raise nbhelpers.SetupError(f"Drive was not mounted ({error}). {advice}") from error
+
+
+def new_checkpoint_folder():
+    on_drive = f"{drive_folder}/MyDrive/checkpoints-{time.strftime('%Y-%m-%d-%H%M%S')}"
+    return on_drive if on_colab else settings.new_folder("checkpoints")
+
+
+def read_checkpoint(folder):
+    """What it belongs to, and its arrays. Both are empty if there is no checkpoint."""
+    if not folder or not tf.io.gfile.exists(name := f"{os.path.expanduser(folder)}/tuning.npz"):
+        return {}, {}
+    with tf.io.gfile.GFile(name, "rb") as file:
+        saved = np.load(io.BytesIO(file.read()))
+    return json.loads(saved["identity"].item()), saved
+
+
+# %% [markdown]
+"""
 ## Conversations
 
 A chat model learns from conversations. Each is a list of **turns**, and a turn has a text and a role: `user`, `assistant`, or `system`
@@ -88,7 +123,8 @@ Your file can be JSON, JSON Lines, CSV or Parquet, and its records can have any 
 | Your own | Any two fields, which you name in `prompt_column` and `response_column` |
 
 A response with `"weight": 0` is shown to the model, but not taught. The two folded cells turn each form into OpenAI's, and name any
-field that they leave out. You can skip them.
+field that they leave out. A record that they cannot use, such as one with an empty response, stops the lesson, unless you set `skip_bad_records`.
+You need not read those cells.
 """
 
 
@@ -236,20 +272,33 @@ def turns_in(record, columns, unused):
     return turns
 
 
+def usable(records, convert):
+    """Each record, converted. One that raises a ValueError stops the lesson, or is left out."""
+    kept, faults = {}, []
+    for place, record in records.items():
+        try:
+            kept[place] = convert(record)
+        except ValueError as error:
+            faults.append(f"{place} {error}.")
+    if faults and not (kept and skip_bad_records):
+        advice = " To leave out such records, set skip_bad_records to True." if kept else ""
+        raise DataError(f"{faults[0]} {len(faults):,} of {len(records):,} cannot be used.{advice}")
+    if faults:
+        say(f"Left out {len(faults):,} of {len(records):,} records. The first: {faults[0]}")
+    return kept
+
+
 def read_pairs(file, prompt_column=None, response_column=None):
     named = (prompt_column or "prompt").lower(), (response_column or "response").lower()
-    columns, pairs, unused = [named] if prompt_column or response_column else COLUMNS, {}, set()
+    columns, unused = [named] if prompt_column or response_column else COLUMNS, set()
     try:
         records = read_records(Path(file).expanduser())
     except UnicodeDecodeError:
         raise DataError(f"{file} is not UTF-8. In Excel, save it as 'CSV UTF-8'.") from None
     except (OSError, ValueError) as error:
         raise DataError(f"Cannot read {file}: {error}.") from None
-    for place, record in records.items():
-        try:
-            pairs[f"{file}, {place},"] = turns_in(record, columns, unused)
-        except ValueError as error:
-            raise DataError(f"{file}, {place}, {error}.") from None
+    records = {f"{file}, {place},": record for place, record in records.items()}
+    pairs = usable(records, partial(turns_in, columns=columns, unused=unused))
     if unused:
         say(f"The model will not see {sorted(unused)}. Put what it needs in the prompt.")
     return pairs
@@ -275,36 +324,15 @@ else:
             prompt, response = f"Score, as JSON: {found[0]}", f'{{"score": {found[1]}}}'
             pairs[f"Review {number}"] = [turn("user", prompt), turn("assistant", response)]
 
-# %% [markdown]
-"""
-Some conversations are **held out**, and we score the model on their last responses. It must never have been taught those. So we
-also leave out any other conversation that asks the same thing, even one that then goes on for more turns.
-Generating answers is slow on a CPU, so we hold out at most 32 there, and 256 on an accelerator.
-"""
-
-
-# %% tags=["split"]
-def questions_in(turns):
-    """For each response, all that was said before it."""
-    said = [(each["role"], each["content"].strip()) for each in turns]
-    return [tuple(said[:n]) for n, (role, _) in enumerate(said) if role == "assistant"]
-
-
-batch, most_held = batch_size or 8, 32 if settings.preset == "quick" else 256
-shuffled = np.random.default_rng(0).permutation(list(pairs)).tolist()
-held_count = batch * max(min(len(pairs) // 5, most_held) // batch, 1)
-held_out = {name: pairs[name] for name in shuffled[:held_count]}
-asked = {questions_in(turns)[-1] for turns in held_out.values()}
-training = {name: turns for name, turns in pairs.items() if asked.isdisjoint(questions_in(turns))}
-if len(training) < batch:
+batch = batch_size or 8
+if len(pairs) < 2 * batch:
     raise DataError(
         f"{source} has {len(pairs)} pairs. A batch of {batch} to hold out and another to "
-        f"train on need {2 * batch}, with different prompts. Add some, or lower batch_size."
+        f"train on need {2 * batch}. Add some, or lower batch_size."
     )
-repeats = len(pairs) - len(training) - len(held_out)
-say(f"{source}: {len(training):,} pairs to train on, and {len(held_out)} held out.")
-say(f"{repeats:,} more are left out, because they repeat a held-out prompt.")
-print(*next(iter(training.values())), sep="\n")
+print(
+    f"{source}: {len(pairs):,} conversations. The first is:", *next(iter(pairs.values())), sep="\n"
+)
 
 # %% [markdown]
 """
@@ -482,7 +510,7 @@ class Chat:
 
 # %% tags=["example"]
 chat = Chat(about, tokenizer)
-print(chat.text_of(next(iter(training.values()))))
+print(chat.text_of(next(iter(pairs.values()))))
 print("The end token is", chat.end)
 
 # %% [markdown]
@@ -498,7 +526,7 @@ model would write on until it ran out of room.
 
 To find the turns, we cut the row after each end token. We count them from the last, because the template may have added one at the start.
 
-A conversation that is too long loses the end of its longest turn, so put a question before its document.
+A conversation that is too long first loses its last exchanges. If one exchange alone is too long, it loses the end of its longer turn, so put a question before its document.
 If a response is cut, its end token gets a 0, since it does not really end there. If many rows are cut, raise `LONGEST`.
 """
 
@@ -515,17 +543,24 @@ def by_turn(tokens):
 HEADER = by_turn(chat.ids_of(chat.text_of([turn("user", "Hi")], ask=True)))[-1]
 
 
+def shortened(turns):
+    """The conversation, up to the last response that fits, or else up to its first."""
+    ends = [number + 1 for number, each in enumerate(turns) if each["weight"]]
+    fitting = bisect(ends, LONGEST, lo=1, key=lambda n: len(chat.ids_of(chat.text_of(turns[:n]))))
+    return turns[: ends[fitting - 1]]
+
+
 def encode(turns):
     """Its tokens, their weights, where its last response begins, and whether it was cut."""
     for mark in set(chat.marks) - {"<think>", "</think>"}:
         if any(mark in each["content"] for each in turns):
-            raise ValueError(f"It holds {mark}, one of the template's own tokens. Take that out.")
+            raise ValueError(f"holds {mark}, one of the template's own tokens. Take that out")
     *pieces, tail = by_turn(chat.ids_of(chat.text_of(turns)))
     most = LONGEST  # The most tokens that any turn may keep.
     while sum(min(len(piece), most) for piece in pieces) + len(tail) > LONGEST:
         most -= 1
     if most < len(HEADER) + 2:
-        raise ValueError(f"It has too many turns for {LONGEST} tokens. Raise LONGEST.")
+        raise ValueError(f"has too many turns for {LONGEST} tokens. Raise LONGEST")
 
     tokens, weights = [], []
     taught = ([0] * len(pieces) + [each["weight"] for each in turns])[-len(pieces) :]
@@ -538,16 +573,10 @@ def encode(turns):
     return tokens + tail, weights + [0] * len(tail), response_start, max(map(len, pieces)) > most
 
 
-encoded = {}
-for name, turns in (training | held_out).items():
-    if name in held_out:  # Its earlier responses may have been taught by another conversation.
-        turns = [*(each | {"weight": 0} for each in turns[:-1]), turns[-1]]
-    try:
-        encoded[name] = encode(turns)
-    except ValueError as error:
-        raise DataError(f"{name} cannot be used. {error}") from None
+conversations = usable(pairs, shortened)
+encoded = usable(conversations, encode)
 
-tokens, weights, *_ = encoded[next(iter(training))]
+tokens, weights, *_ = next(iter(encoded.values()))
 counted = [tokenizer.id_to_token(token) for token in np.compress(weights, tokens).tolist()]
 print(f"Of the {len(tokens)} tokens above, the loss counts {len(counted)}:", counted[:40])
 
@@ -555,6 +584,42 @@ print(f"Of the {len(tokens)} tokens above, the loss counts {len(counted)}:", cou
 """
 In a token's name, `Ġ` stands for a space.
 
+## What is held out
+
+Some conversations are **held out**, and we score the model on their last responses. It must never have been taught those. So we
+also leave out any other conversation that asks the same thing, even one that then goes on for more turns.
+Generating answers is slow on a CPU, so we hold out at most 32 there, and 256 on an accelerator. A run that resumes keeps the number that it began with.
+"""
+
+
+# %% tags=["split"]
+def questions_in(turns):
+    """For each response, all that was said before it."""
+    said = [(each["role"], each["content"].strip()) for each in turns]
+    return [tuple(said[:n]) for n, (role, _) in enumerate(said) if role == "assistant"]
+
+
+earlier, _ = read_checkpoint(checkpoint_dir)
+most_held = earlier.get("most_held", 32 if settings.preset == "quick" else 256)
+shuffled = np.random.default_rng(0).permutation(list(encoded)).tolist()
+held_count = batch * max(min(len(encoded) // 5, most_held) // batch, 1)
+held_out = {name: conversations[name] for name in shuffled[:held_count]}
+asked = {questions_in(turns)[-1] for turns in held_out.values()}
+training = [name for name in encoded if asked.isdisjoint(questions_in(conversations[name]))]
+if len(training) < batch:
+    raise DataError(
+        f"Only {len(training)} pairs have a prompt that is not held out, and a batch needs "
+        f"{batch}. Add pairs with different prompts, or lower batch_size."
+    )
+
+for name, (*before_it, last) in held_out.items():  # Its earlier responses may have been taught.
+    encoded[name] = encode([*(each | {"weight": 0} for each in before_it), last])
+repeats = len(encoded) - len(training) - len(held_out)
+say(f"{len(training):,} pairs to train on, and {len(held_out)} held out.")
+say(f"{repeats:,} more are left out, because they repeat a held-out prompt.")
+
+# %% [markdown]
+"""
 ## One shape for training, and one for generating
 
 A TPU compiles again for every new shape, so we pad every row to one length. A row's labels are the same
@@ -564,7 +629,7 @@ token can see a later one, so the padding changes nothing, and `padding_mask` ca
 
 # %% tags=["rows"]
 LENGTH = 8 * math.ceil(max(len(row[0]) for row in encoded.values()) / 8)
-rows_cut = sum(was_cut for *_, was_cut in encoded.values())
+rows_cut = sum(row[-1] or conversations[name] != pairs[name] for name, row in encoded.items())
 
 
 def as_arrays(names):
@@ -605,6 +670,9 @@ lm.compile(
 )
 lm.optimizer.build(lm.trainable_variables)
 state = [*lm.trainable_variables, *lm.optimizer.variables]  # All that training changes.
+folder = os.path.expanduser(checkpoint_dir or new_checkpoint_folder())
+checkpoint = f"{folder}/tuning.npz"
+tf.io.gfile.makedirs(folder)
 
 
 def batches_for(first_step, last_step):
@@ -698,53 +766,29 @@ The model cannot know our format, and it seldom stops in the room that it has.
 
 ## A checkpoint of the adapters alone
 
-A free TPU can be taken away at any moment, and Colab's disk goes with it. So on Colab, this cell asks to mount your Google Drive, and
-checkpoints go there. Elsewhere, give `checkpoint_dir` a folder that lasts, or a `gs://` bucket.
-"""
-
-# %% tags=["drive"]
-on_colab, drive_folder = settings.platform == "Colab", "/content/drive"
-needs_drive = not checkpoint_dir or str(checkpoint_dir).startswith(drive_folder)
-if on_colab and needs_drive and not os.path.ismount(drive_folder):
-    try:
-        from google.colab import drive
-
-        drive.mount(drive_folder)
-    except Exception as error:  # Its class depends on why the mount failed.
-        advice = "Run this cell again, or set checkpoint_dir to another folder or a gs:// path."
-        raise nbhelpers.SetupError(f"Drive was not mounted ({error}). {advice}") from error
-
-
-def new_checkpoint_folder():
-    on_drive = f"{drive_folder}/MyDrive/checkpoints-{time.strftime('%Y-%m-%d-%H%M%S')}"
-    return on_drive if on_colab else settings.new_folder("checkpoints")
-
-
-# %% [markdown]
-"""
 The frozen weights can be downloaded again, so a checkpoint needs only `state`: the adapters, and the optimizer's variables, which include its count of
 steps. We write to a draft and then rename it, so that a run that dies while it saves keeps its last good file.
 The checkpoint also notes what it belongs to, because resuming on other data would go wrong in silence.
 """
 
+
 # %% tags=["checkpoint"]
-folder = os.path.expanduser(checkpoint_dir or new_checkpoint_folder())
-checkpoint = f"{folder}/tuning.npz"
-tf.io.gfile.makedirs(folder)
-identity = {
-    "model": [model_preset, DTYPE, INT8, RANK],
-    "rows": hashlib.sha256(repr([encoded[name] for name in training]).encode()).hexdigest(),
-    "seed": seed,
-    "batch_size": batch,
-    "learning_rate": rate,
-}
+def identity():
+    return {
+        "model": [model_preset, DTYPE, INT8, RANK],
+        "rows": hashlib.sha256(repr([encoded[name] for name in training]).encode()).hexdigest(),
+        "most_held": most_held,
+        "seed": seed,
+        "batch_size": batch,
+        "learning_rate": rate,
+    }
 
 
 def save():
     is_sound = all(np.isfinite(each.numpy()).all() for each in state)
     assert is_sound, "A weight is not finite, so the last checkpoint stays. Lower learning_rate."
     content = io.BytesIO()
-    np.savez(content, *(each.numpy() for each in state), identity=json.dumps(identity))
+    np.savez(content, *(each.numpy() for each in state), identity=json.dumps(identity()))
     with tf.io.gfile.GFile(f"{checkpoint}.draft", "wb") as file:
         file.write(content.getvalue())
     tf.io.gfile.rename(f"{checkpoint}.draft", checkpoint, overwrite=True)
@@ -752,11 +796,10 @@ def save():
 
 def restore():
     """Load the checkpoint, if there is one, and return the number of steps taken."""
-    if tf.io.gfile.exists(checkpoint):
-        with tf.io.gfile.GFile(checkpoint, "rb") as file:
-            saved = np.load(io.BytesIO(file.read()))
-        earlier = upgraded(json.loads(saved["identity"].item()))
-        if changed := [name for name in identity if earlier.get(name) != identity[name]]:
+    earlier, saved = read_checkpoint(folder)
+    if earlier:
+        earlier = upgraded(earlier)
+        if changed := [name for name, value in identity().items() if earlier.get(name) != value]:
             raise nbhelpers.CheckpointError(
                 f"{checkpoint} is from a run that differs in: {', '.join(changed)}. "
                 "Change that back, or set another checkpoint_dir."
@@ -772,6 +815,7 @@ def rows_in_0_3():
     plain, form = keras_hub.tokenizers.Tokenizer.from_preset(model_preset), FORMATS[chat.end]
     roles = {"assistant": "model", "system": "user"} if chat.end == "<end_of_turn>" else {}
     gap = np.asarray(plain(form["gap"])).tolist() if "gap" in form else []
+    asked = {questions_in(pairs[name])[-1] for name in held_out}
     for turns in (each for each in pairs.values() if questions_in(each)[-1] not in asked):
         headers = [form["header"] % roles.get(each["role"], each["role"]) for each in turns]
         headers = [np.asarray(plain(text)).tolist() for text in headers]
@@ -790,12 +834,13 @@ def rows_in_0_3():
 
 
 def upgraded(earlier):
+    earlier = {"most_held": most_held} | earlier
     if "pairs" not in earlier or chat.end not in FORMATS:
         return earlier
     if earlier["pairs"] != hashlib.sha256(repr(list(rows_in_0_3())).encode()).hexdigest():
         return earlier
     say("This checkpoint is from release 0.3.0. Its remaining steps use the model's chat template.")
-    return earlier | {"rows": identity["rows"]}
+    return earlier | {"rows": identity()["rows"]}
 
 
 # %% [markdown]
@@ -965,7 +1010,8 @@ print(assistant([{"role": "user", "content": "Hi"}])[0]["generated_text"][-1]["c
 ```
 
 With KerasHub, copy `Chat` and `answer` with their imports, load the model with `CausalLM.from_preset("outputs/21_instruction_tuning/merged")`, and
-add this function. `length` must hold the question and its answer, and each new length compiles again.
+add this function. It returns each answer, and whether the model stopped by itself. If it did not, raise `length`, which must hold the question and its answer.
+Each new length compiles again.
 """
 
 
@@ -974,7 +1020,7 @@ def replies(model, folder, conversations, length=256):
     chat = Chat(json.loads(Path(folder, "chat.json").read_text()), model.preprocessor.tokenizer)
     prompts = [chat.ids_of(chat.text_of(turns, ask=True)) for turns in conversations]
     model.compile(sampler="greedy")
-    return [text for text, _ in answer(model, chat, prompts, length)]
+    return answer(model, chat, prompts, length)
 
 
 # %% tags=["nbval-ignore-output"]
@@ -985,8 +1031,9 @@ room = len(chat.ids_of(chat.text_of(question, ask=True))) + 32
 
 with keras.device("cpu:0"):
     keras.distribution.set_distribution(None)
-    print(question[-1]["content"], *replies(merged, merged_folder, [question], room), sep="\n")
+    [(reply, has_stopped)] = replies(merged, merged_folder, [question], room)
 keras.distribution.set_distribution(distribution)
+print(question[-1]["content"], reply if has_stopped else f"{reply} ...", sep="\n")
 
 # %% [markdown]
 """

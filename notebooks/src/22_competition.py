@@ -42,9 +42,7 @@ group_column: Optional[str] = None  # Rows that share this, such as a patient, s
 folds: int = 3  # How many models to train
 submission: str = "auto"  # labels, probabilities, or auto, which goes by the sample's values
 positive_class: Union[str, int, None] = None  # Of two classes, the one that a submission scores
-models_from: Optional[str] = (
-    None  # An earlier run's folder. Its models predict, and none is trained
-)
+models_from: Optional[str] = None  # An earlier run's folder, to predict with and train nothing
 epochs: Optional[int] = None  # For each fold; None is 3, or 2 for a trial
 batch_size: Optional[int] = None  # The global batch; None is 64 for full, and otherwise 16
 learning_rate: Optional[float] = None  # The highest; None suits the kind of model
@@ -133,6 +131,8 @@ else:
     job.submission = job.submission if submission == "auto" else submission
     job.positive_class = job.positive_class if positive_class is None else positive_class
     say(f"Only predicting {job.targets} from {job.inputs}, with the models in {saved_in}.")
+    origin = "only a trial" if job.scale == "quick" else "trained in full"
+    say(f"They were {origin}, and their out-of-fold {job.metric} was {job.score:.3f}.")
 
 # %% [markdown]
 """
@@ -251,6 +251,8 @@ has_no_test = [ID.lower()] == [*map(str.lower, job.inputs)] and not (folder / "t
 test = sample if has_no_test else having(read_table(folder / "test.csv"), [ID])
 refuse(test, ID, test[ID].duplicated(), "which an earlier row has too.")
 refuse(sample, ID, ~sample[ID].isin(test[ID]), "which test.csv lacks. Were zeros lost?")
+if len(test) > len(sample):
+    say(f"{len(test) - len(sample):,} test rows are not in the sample, so they are not predicted.")
 in_samples_order = pd.Index(test[ID]).get_indexer(sample[ID])
 test = having(test.iloc[in_samples_order], job.inputs)
 
@@ -424,7 +426,8 @@ say(f"The submission will hold {kind}{of_class}, in the column(s) {asked[:30]}."
 """
 **AUC** is the chance that a row with a label gets a higher probability than a row without it, so guessing
 scores 0.5. Two classes are scored by AUC if you ask for probabilities. **RMSE** is the root of the mean squared error, and lower is better.
-For your competition's own score, change this cell.
+**Log loss** is the cross-entropy of the probabilities, by which many competitions with classes are scored. Lower is better there too.
+To use it, set `score_name` to `"log loss"` in this cell, where any other score belongs as well.
 """
 
 # %% tags=["score"]
@@ -432,7 +435,7 @@ score_name = {"class": "accuracy", "labels": "mean AUC", "number": "RMSE"}[job.t
 if job.task == "class" and len(job.outputs) == 2 and job.submission == "probabilities":
     score_name = "mean AUC"
 job.metric = score_name = score_name if is_training else job.metric
-higher_is_better = job.task != "number"
+higher_is_better = score_name not in ("RMSE", "log loss")
 if min_accuracy is not None and score_name != "accuracy":
     raise nbhelpers.ParameterError(f"min_accuracy does not apply to a task scored by {score_name}.")
 has_many_classes = job.task == "class" and len(job.outputs) > 1000
@@ -446,6 +449,8 @@ def to_keep(predicted):
 def score(truth, predicted):
     if score_name == "accuracy":
         return metrics.accuracy_score(truth, predicted if has_many_classes else predicted.argmax(1))
+    if score_name == "log loss":
+        return metrics.log_loss(truth, predicted, labels=range(len(job.outputs)))
     if score_name == "RMSE":
         return metrics.root_mean_squared_error(truth, predicted)
     if job.task == "class":
@@ -500,10 +505,10 @@ print(f"The model has {net.count_params():,} parameters.")
 
 A TPU compiles for one shape, so every text is cut or padded to one number of tokens, and every image is
 resized. That size is in `NUMBERS`, and it is the first thing to raise when you have the time. Several texts go into one row, with a separator token
-between them, so that the model can compare them.
+between them, so that the model can compare them. They share that row's length, and the longest text is cut first.
 
 Tokens are small, so we make them all now. Images are not, so we keep only their paths, and read each batch
-from disk when it is needed. A cell can name an image by its path, by its file's name, or by that without
+from disk when it is needed. They can be JPEG, PNG, BMP or GIF files. A table can name an image by its path, by its file's name, or by that without
 the extension. If the train and test folders both have that name, each table takes its own.
 """
 
@@ -608,7 +613,7 @@ that never saw it. Those are the **out-of-fold** predictions, and their score is
 leaderboard's.
 
 That score is honest only if the model cannot recognise a held-out row. It can if the same text or image is in the table twice, or if several rows come from one patient or author.
-So equal inputs always share a fold, and with a `group_column`, so does each **group**. An input that appears in two groups ties them together.
+So equal inputs always share a fold, even two texts in the other order. With a `group_column`, so does each **group**. An input that appears in two groups ties them together.
 
 The folds are also **stratified**, which means that each gets its share of every class. For labels we go by a row's rarest one,
 and for a number by the fifth of the sorted rows that it falls in.
@@ -657,10 +662,10 @@ def digest_of(file):
 
 if is_training:
     if job.reads_text:
-        contents = [repr(row) for row in train[job.inputs].to_numpy().tolist()]
+        contents = train[job.inputs].to_numpy().tolist()
     else:
-        contents = [digest_of(path) for path in x_train]
-    same, different = pd.factorize(pd.Series(contents))
+        contents = [[digest_of(path)] for path in x_train]
+    same, different = pd.factorize(pd.Series([repr(sorted(row)) for row in contents]))
     fold_of = folds_for(same, strata_of(truth))
     job.folds = np.unique(fold_of).tolist()
     print(f"{len(different):,} different inputs, in folds of", *np.bincount(fold_of), "rows")
@@ -696,13 +701,14 @@ if is_training:
     )
     net.compile(keras.optimizers.AdamW(schedule, weight_decay=0.01), LOSSES[task], metrics=[])
     net.optimizer.build(net.trainable_variables)
-    state = [*net.variables, *net.optimizer.variables]
     if not hasattr(net, "pretrained"):  # If this cell runs again, the model is no longer new.
-        net.pretrained = tuple(variable.numpy() for variable in state)
+        net.pretrained = tuple(variable.numpy() for variable in net.variables)
+    state = [*net.variables, *net.optimizer.variables]
+    at_the_start = [*net.pretrained, *(variable.numpy() for variable in net.optimizer.variables)]
 
 
 def train_fold(fold, count, *callbacks):
-    for variable, value in zip(state, net.pretrained, strict=True):
+    for variable, value in zip(state, at_the_start, strict=True):
         variable.assign(value)
     rows, random = np.flatnonzero(fold_of != fold), np.random.default_rng([seed, fold])
     passes = [np.resize(random.permutation(rows), steps * batch) for _ in range(job.epochs)]
@@ -727,25 +733,26 @@ def predictions(x, rows):
 
 A session can end in the middle of the fourth fold. So as each fold ends, we save its model and its held-out predictions, and a later run skips that fold.
 That is safe only if nothing has changed. So we name the folder after a **digest**, a short code made from the data, the settings, and the text of the cells that
-build and train the model. If you change any of those, the run gets a new folder, and starts afresh. Delete the old ones when you have no more use for them.
+make the target, the model and its inputs, and that train it. If you change any of those, the run gets a new folder, and starts afresh. Delete the old ones when you have no more use for them.
 To carry folds from one session to the next, set `output_dir` to a folder that lasts, such as one on Google Drive.
 """
 
 # %% tags=["digest", "nbval-ignore-output"]
 if is_training:
-    cells = ["".join(inspect.findsource(f)[0]).strip() for f in (new_model, batches_of, train_fold)]
+    one_from_each_cell = read_answers, new_model, batches_of, train_fold
+    cells = ["".join(inspect.findsource(each)[0]).strip() for each in one_from_each_cell]
     code = hashlib.sha256(repr(cells).encode()).hexdigest()[:12]
     weights = [digest_of(file) for file in sorted(Path(model_preset).rglob("*")) if file.is_file()]
     recipe = [model_preset, task, job.outputs, job.size, job.epochs, batch, job.rate, seed]
     described = repr([code, weights, len(net.trainable_weights), recipe, contents])
-    digest = hashlib.sha256(described.encode() + y.tobytes() + fold_of.tobytes())
+    digest = hashlib.sha256(described.encode() + truth.tobytes() + fold_of.tobytes())
     job.models = f"folds-{digest.hexdigest()[:12]}"
     saved_in = settings.folder / job.models
     files = {fold: saved_in / f"{fold}.npz" for fold in job.folds}
 
 # %% tags=["upgrade", "hide-input"]
 # Take up folds from release 0.3.0, which kept predictions alone, if the cells are unedited.
-UNEDITED = "2dc78929b0ce"
+UNEDITED = "e0fe2facf44d"
 has_old_folds = any(not [*each.glob("*.keras")] for each in settings.folder.glob("folds-*"))
 if is_training and has_old_folds and code == UNEDITED and len(job.inputs) == 1:
     digest = hashlib.sha256(repr([1, *recipe]).encode())
@@ -795,6 +802,8 @@ def report(step, logs):
 
 
 for fold in to_train:
+    if files[fold].exists():  # This cell was interrupted, and is running again.
+        continue
     train_fold(fold, total, keras.callbacks.LambdaCallback(on_train_batch_end=report))
     kept = []
     for predicted in predictions(x_train, np.flatnonzero(fold_of == fold)):
@@ -824,7 +833,7 @@ if is_training:
     by_fold = [np.load(files[fold])["held_out"] for fold in job.folds]
     by_fold = np.concatenate([to_keep(each) if each.ndim > 1 else each for each in by_fold])
     out_of_fold = by_fold[np.argsort(np.argsort(fold_of, kind="stable"))]  # In train.csv's order.
-    mean = np.bincount(y, minlength=len(job.outputs)) if task == "class" else truth.mean(axis=0)
+    mean = np.bincount(y, minlength=len(job.outputs)) / len(y) if task == "class" else truth.mean(0)
     constant = to_keep(mean[None]).repeat(len(truth), axis=0)
     job.baseline, job.score = score(truth, constant), score(truth, out_of_fold)
 
@@ -902,6 +911,8 @@ It needs three things attached as inputs:
    [Fine-tuning](../docs/fine-tuning.md#a-scoring-run-with-the-internet-off) shows how to collect them, and how to point the set-up cell at them.
 
 Start from the Colab copy of this lesson, or from an [export](../docs/free-tpu.md), since those carry `nbhelpers` inside them.
+`models.json` holds your parameters, but not your code, so keep any cell that you changed. Kaggle looks for `submission.csv` in the working folder, so end
+with `!cp outputs/22_competition/submission.csv .` in a new last cell.
 
 To raise your score, the usual gains are a larger backbone, five folds, and for images, random flips and crops in `batches_of` when it has a `y`.
 Before you spend a TPU's time on a change, [rehearse](20_why_is_it_wrong.ipynb) your copy:
@@ -913,6 +924,7 @@ Many competitions are scored by **F1**, which needs a yes or a no, and is high o
 true rows and claim few false ones. For a rare label, 0.5 is seldom the best place to draw the line. Given
 out-of-fold `truth` (0s and 1s) and `probabilities`, return the threshold at which
 `probabilities >= threshold` has the highest F1. `sklearn.metrics.f1_score(truth, guesses)` computes it.
+For several labels, your threshold would replace the 0.5 in `as_columns`.
 """
 
 

@@ -203,6 +203,19 @@ def test_no_group_or_input_is_on_both_sides_of_a_fold(tmp_path_factory, seed, fo
         assert (pd.Series(fold_of).groupby(table[column]).nunique() == 1).all()
 
 
+def test_two_texts_in_either_order_share_a_fold(tmp_path):
+    rows = [f"{a},{b},{a > b}" for n in range(30) for a, b in ((n, n + 50), (n + 50, n))]
+    files = {"train.csv": "\n".join(["a,b,label", *rows]), "test.csv": "id,a,b\n1,2,3"}
+    files["sample_submission.csv"] = "id,label\n1,True"
+    fold_of = prepared(tmp_path, files=files, input_column="a, b")["fold_of"]
+    assert fold_of[::2].tolist() == fold_of[1::2].tolist() and fold_of.mean() == 0.5
+
+
+def test_rows_that_the_sample_does_not_ask_for_are_counted(tmp_path, capsys):
+    prepared(tmp_path, files=FILES | {"test.csv": FILES["test.csv"] + "011,z\n"})
+    assert "1 test rows are not in the sample" in capsys.readouterr().out
+
+
 def write_competition(folder, table, test_rows, sample):
     folder.mkdir()
     table = table.rename_axis("id").reset_index()

@@ -29,7 +29,7 @@ sys.modules["nbhelpers"] = None
 {cells}
 folder, conversations, length = json.loads(sys.argv[1])
 model = keras_hub.models.CausalLM.from_preset(folder)
-ours = replies(model, folder, conversations, length)
+ours = [text for text, _ in replies(model, folder, conversations, length)]
 
 chat = Chat(json.loads(Path(folder, "chat.json").read_text()), model.preprocessor.tokenizer)
 text = chat.text_of(conversations[0], ask=True).removeprefix("<bos>")

@@ -28,7 +28,7 @@ CHAT_ML = "<|im_start|>", "<|im_end|>"
 
 @pytest.fixture(scope="module")
 def lesson():
-    return cells_before_the_model(21, "forms", "formats", "chat")
+    return cells_before_the_model(21, "drive", "forms", "formats", "chat")
 
 
 def conversation(*texts, system=None):
@@ -37,15 +37,6 @@ def conversation(*texts, system=None):
     return turns + [
         {"role": roles[n % 2], "content": text, "weight": n % 2} for n, text in enumerate(texts)
     ]
-
-
-def test_no_held_out_answer_is_taught_by_a_longer_conversation(lesson):
-    texts = [[f"{word} {n}" for word in "abcd"] for n in range(100)]
-    pairs = {f"{n} {k}": conversation(*each[:k]) for n, each in enumerate(texts) for k in (2, 4)}
-    names = run_cells(21, "split", **lesson | {"pairs": pairs, "source": ""})
-    taught = {turn["content"] for turns in names["training"].values() for turn in turns}
-    assert len(names["held_out"]) == 32 and len(names["training"]) > 140
-    assert taught.isdisjoint(turns[-1]["content"] for turns in names["held_out"].values())
 
 
 class Letters:
@@ -80,10 +71,10 @@ def chat_of(lesson, family, *marks, **attributes):
     )
 
 
-def rows_of(lesson, chat, *conversations, held=()):
-    training, held_out = dict(enumerate(conversations)), {"held": held or conversations[0]}
-    names = {"chat": chat, "tokenizer": chat.tokenizer, "training": training, "held_out": held_out}
-    return run_cells(21, "encode", "rows", **lesson | names, batch=1)
+def rows_of(lesson, chat, *conversations):
+    names = {"chat": chat, "tokenizer": chat.tokenizer, "pairs": dict(enumerate(conversations))}
+    names = run_cells(21, "encode", **lesson | names)
+    return run_cells(21, "rows", **names, training=names["encoded"], held_out=[0], batch=1)
 
 
 def taught_in(names, rows):
@@ -147,7 +138,9 @@ def chat(lesson):
 
 
 texts = st.text("pq \n", max_size=40).map("p".__add__), st.text("RS", min_size=1, max_size=9)
-chats = st.lists(st.tuples(*texts, st.integers(0, 1)), min_size=1, max_size=3)
+chats = st.lists(st.tuples(*texts, st.integers(0, 1)), max_size=2).map(
+    lambda earlier: [*earlier, ("p", "S", 1)]
+)
 
 
 @settings(max_examples=15)
@@ -170,9 +163,35 @@ def test_only_the_responses_that_are_taught_count_in_the_loss(lesson, chat, exch
         assert chat.tokenizer.detokenize(row[taught]) == responses
 
 
-def test_a_held_out_conversation_is_scored_on_its_last_response(lesson, chat):
-    names = rows_of(lesson, chat, conversation(*"ab"), held=conversation(*"abcd"))
-    assert taught_in(names, ["held"]) == ["d<|im_end|>"]
+def split_of(lesson, chat, **changes):
+    """Of conversations that each begin a longer one."""
+    texts = [[f"{word} {n}" for word in "abcd"] for n in range(200)]
+    pairs = {f"{n} {k}": conversation(*each[:k]) for n, each in enumerate(texts) for k in (2, 4)}
+    names = {"chat": chat, "tokenizer": chat.tokenizer, "pairs": pairs, "batch": 8}
+    return run_cells(21, "encode", "split", "rows", **lesson | names | changes)
+
+
+def test_a_held_out_conversation_is_scored_on_a_last_response_that_is_never_taught(lesson, chat):
+    names = split_of(lesson, chat)
+    taught = "".join(taught_in(names, names["training"])).split("<|im_end|>")
+    wanted = [turns[-1]["content"] for turns in names["held_out"].values()]
+    assert len(wanted) == 32 and len(names["training"]) > 330 and set(taught).isdisjoint(wanted)
+    assert taught_in(names, names["held_out"]) == [f"{text}<|im_end|>" for text in wanted]
+
+
+def test_a_run_that_resumes_on_a_tpu_holds_out_the_same_pairs(lesson, chat, tmp_path):
+    np.savez(tmp_path / "tuning.npz", identity=json.dumps({"most_held": 32}))
+    on_tpu = {"settings": SimpleNamespace(preset="full")}
+    begun, fresh, resumed = (
+        split_of(lesson, chat, **changes)["training"]
+        for changes in ({}, on_tpu, on_tpu | {"checkpoint_dir": tmp_path})
+    )
+    assert begun == resumed != fresh
+
+
+def test_a_long_conversation_keeps_its_first_exchanges_whole(lesson, chat):
+    names = rows_of(lesson, chat, conversation(*["p" * 100, "R" * 100] * 9))
+    assert taught_in(names, [0]) == [("R" * 100 + "<|im_end|>") * 2] and names["rows_cut"] == 1
 
 
 def test_long_rows_are_cut_and_counted_and_a_cut_response_does_not_teach_stopping(lesson, chat):
@@ -184,11 +203,15 @@ def test_long_rows_are_cut_and_counted_and_a_cut_response_does_not_teach_stoppin
 
 
 @pytest.mark.parametrize(
-    ("texts", "said"), [(["a<|im_end|>", "b"], "own tokens"), ("ab" * 100, "too many turns")]
+    ("turns", "said"),
+    [
+        (conversation("a<|im_end|>", "b"), "own tokens"),
+        ([t | {"weight": 0} for t in conversation(*"ab" * 99)] + conversation(*"ab"), "many turns"),
+    ],
 )
-def test_a_conversation_that_cannot_be_laid_out_is_refused(texts, said, lesson, chat):
+def test_a_conversation_that_cannot_be_laid_out_is_refused(turns, said, lesson, chat):
     with pytest.raises(nbhelpers.DataError, match=said):
-        rows_of(lesson, chat, conversation(*texts))
+        rows_of(lesson, chat, turns)
 
 
 def test_on_colab_checkpoints_go_to_drive_or_the_lesson_asks_where(lesson, monkeypatch):

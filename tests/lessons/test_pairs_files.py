@@ -161,6 +161,15 @@ def test_any_other_gets_its_cause(name, content, said, read):
         read(name, content)
 
 
+def test_bad_records_are_left_out_only_on_request_and_are_counted(read_pairs, tmp_path, capsys):
+    file = write(tmp_path / "a.jsonl", [FORMS["alpaca"]("Hi", text) for text in ("a", "", "b")])
+    with pytest.raises(nbhelpers.DataError, match=r"1 of 3 cannot be used.*skip_bad_records"):
+        read_pairs(file)
+    lenient = cells_before_the_model(21, "reader", "forms", skip_bad_records=True)["read_pairs"]
+    assert [turns[1]["content"] for turns in lenient(file).values()] == ["a", "b"]
+    assert re.search("Left out 1 of 3.*line 2, has an empty response", capsys.readouterr().out)
+
+
 @pytest.mark.slow
 def test_the_lesson_trains_alike_on_a_file_in_each_format(tiny_presets, tmp_path):
     pairs = [(f"Is {n} odd?", ["No", "Yes"][n % 2]) for n in range(80)]

@@ -3,6 +3,7 @@
 import http.server
 import json
 import math
+import re
 import socket
 import sys
 import threading
@@ -139,7 +140,7 @@ def test_own_text_is_trained_whole_in_rows_with_the_models_start_token(
 ):
     (tmp_path / "mine.txt").write_text("x" * 50_000)
     names = run_cells(17, "parameters") | {"text_file": tmp_path / "mine.txt", "preset": preset}
-    names |= {"np": np, "math": math, "nbhelpers": nbhelpers, "batch": 8, "groups": 2}
+    names |= {"np": np, "math": math, "re": re, "nbhelpers": nbhelpers, "batch": 8, "groups": 2}
     names |= {"settings": SimpleNamespace(preset="quick"), "model_preset": str(tmp_path)}
     preprocessor = SimpleNamespace(tokenizer=Letters(), add_start_token=starts)
     lm = SimpleNamespace(preprocessor=preprocessor)
@@ -148,6 +149,18 @@ def test_own_text_is_trained_whole_in_rows_with_the_models_start_token(
     assert len(names["train_rows"]) == 45_000 // (length + 1 - starts)
     for rows in (names["train_rows"], names["test_rows"]):
         assert {tuple(row) for row in rows} == {(1 if starts else 120, *[120] * length)}
+
+
+def test_rows_keep_the_texts_order_and_no_word_is_tokenised_in_halves():
+    def words(text):
+        return [*map(int, text.split())]
+
+    text = " ".join(map(str, range(10_000, 20_000)))
+    names = run_cells(17, "parameters") | {"text_file": "a", "text": text, "is_trial": False}
+    lm = SimpleNamespace(preprocessor=SimpleNamespace(tokenizer=words, add_start_token=False))
+    names |= {"np": np, "math": math, "re": re, "say": print, "batch": 2, "groups": 1}
+    tokens = run_cells(17, "rows", lm=lm, **names)["train_rows"].ravel()
+    assert tokens.tolist() == list(range(10_000, 10_000 + 9000 // 129 * 129))
 
 
 @pytest.mark.slow
