@@ -245,8 +245,8 @@ def turns_in(record, columns, unused):
         add(fields.pop(chat))
     elif not pair:
         raise ValueError(
-            f"has the fields {list(fields)}, and no prompt and response that we know. "
-            "Set prompt_column and response_column to two of them"
+            f"has values for {list(fields)} alone, and so lacks a prompt or a response. "
+            "Set prompt_column and response_column if those have other names"
         )
     elif isinstance(fields[pair[0]], list) and isinstance(fields[pair[1]], list):
         add(fields.pop(pair[0]), weight=0)

@@ -291,12 +291,23 @@ def numbers_in(columns):
     return train[columns].apply(pd.to_numeric).to_numpy(float)
 
 
+def refuse_two_spellings(names):
+    """Such as good and Good. For single letters, the case may well be the point."""
+    spellings = pd.Series(names.value_counts().index, dtype=str)  # The commonest is first.
+    plain = spellings.str.normalize("NFKC").str.casefold().str.rstrip(".")
+    rarer = spellings[plain.duplicated() & (plain.str.len() > 1)]
+    lines = names.index[names.isin(rarer)]
+    problem = "which other rows spell another way. Give each class one name of its own."
+    refuse(train, names.name, train.index.isin(lines), problem)
+
+
 def read_answers():
     """The names of the model's outputs, and the truth."""
     first = whole(train[job.targets[0]])
     if job.has_tags:
         refuse(train, first.name, first.str.contains("[,;|]"), "but only spaces may separate tags.")
-        if first.str.split().explode().nunique() * len(train) > 10**8:
+        refuse_two_spellings(tags := first.str.split().explode())
+        if tags.nunique() * len(train) > 10**8:
             raise DataError("The tags times the rows are over 100 million. Drop the rarest tags.")
         answers = first.str.split().str.join(" ").str.get_dummies(" ")
         return list(answers), answers.to_numpy(float)
@@ -307,6 +318,7 @@ def read_answers():
         problem = f"and exactly one of {job.targets} must be 1. Otherwise set task to 'labels'."
         refuse(train, first.name, marks.sum(axis=1) != 1, problem)
         return job.targets, marks.argmax(axis=1)
+    refuse_two_spellings(first)
     truth, names = pd.factorize(first, sort=True)
     if len(names) > len(train) / 2:
         raise DataError(
@@ -752,7 +764,7 @@ if is_training:
 
 # %% tags=["upgrade", "hide-input"]
 # Take up folds from release 0.3.0, which kept predictions alone, if the cells are unedited.
-UNEDITED = "e0fe2facf44d"
+UNEDITED = "e00266f31b2f"
 has_old_folds = any(not [*each.glob("*.keras")] for each in settings.folder.glob("folds-*"))
 if is_training and has_old_folds and code == UNEDITED and len(job.inputs) == 1:
     digest = hashlib.sha256(repr([1, *recipe]).encode())

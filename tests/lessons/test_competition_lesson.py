@@ -63,6 +63,8 @@ def test_files_as_people_save_them_read_as_clean_ones(change, tmp_path):
     [
         ("", "", {"input_column": "review"}, "needs one column called 'review'"),
         ("d,no", "d,", {}, "train.csv, line 6: label is ''"),
+        ("d,no", "d,No.", {}, "line 6: label is 'No.', which other rows spell another way"),
+        ("d,no", "d,NA NO", {"task": "labels"}, "line 6: label is 'NA NO', which other rows"),
         ("010,x", "010,x,x", {}, "Expected 2 fields in line 2, saw 3"),
         ("010,x", "010", {}, "test.csv, line 2, has fewer cells"),
         ("003,c", "003", {}, "train.csv, line 5, has fewer cells"),

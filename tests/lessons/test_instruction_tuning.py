@@ -228,7 +228,7 @@ def test_on_colab_checkpoints_go_to_drive_or_the_lesson_asks_where(lesson, monke
 @slow
 @pytest.mark.parametrize("seed", [1, 2])  # The stored lesson is seed 0.
 def test_other_seeds(seed, tmp_path):
-    check_claims(21, results_of(21, tmp_path, seed=seed), tmp_path)
+    check_claims(21, results_of(21, tmp_path, seed=seed), tmp_path / "21_instruction_tuning")
 
 
 @pytest.fixture
