@@ -245,9 +245,9 @@ def short_lesson(tmp_path):
     [("llama", '"float32", True'), ("qwen", '"float32", False'), ("gemma3", '"bfloat16", False')],
 )
 def test_other_families_and_types(family, constants, short_lesson, tiny_presets, tmp_path):
-    text, usual = short_lesson.read_text(), json.dumps('"float32", False')[1:-1]
+    text, usual = short_lesson.read_text(), json.dumps('RANK = "float32", False')[1:-1]
     assert text.count(usual) == 1
-    short_lesson.write_text(text.replace(usual, json.dumps(constants)[1:-1]))
+    short_lesson.write_text(text.replace(usual, json.dumps(f"RANK = {constants}")[1:-1]))
     options = {"model_preset": tiny_presets / family, "pairs_file": tmp_path / "pairs.jsonl"}
     results = results_of(short_lesson, tmp_path / "out", replicas=8, epochs=4, **options)
     assert results["test_loss"] < results["loss_before"] - 0.05

@@ -28,6 +28,8 @@ def gemmas_pieces():
         sentence_iterator=iter(nbhelpers.load_data("imdb_reviews").x_train[:200]),
         model_writer=proto,
         vocab_size=512,
+        model_type="bpe",  # These four are as in the real Gemma.
+        remove_extra_whitespaces=False,
         byte_fallback=True,
         add_dummy_prefix=False,
         normalization_rule_name="identity",
