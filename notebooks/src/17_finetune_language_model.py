@@ -397,17 +397,19 @@ anyone can see, run the `full` preset, or take [lesson 21](21_instruction_tuning
 The pretrained weights did not change, so there is no reason to save them again. Anyone with the
 same preset and the adapters' file has your model. To prove it, we drop the distribution, load the
 preset afresh on one CPU device, and compare **logits**, the model's raw scores for the next token.
-We compare before loading the adapters too, to be sure that the comparison can fail.
+We compare before loading the adapters too, to be sure that the comparison can fail. We ask for the `highest` precision, because a TPU would
+otherwise round the inputs of each product to bfloat16, which keeps two or three digits ([lesson 20](20_why_is_it_wrong.ipynb)).
 """
 
 # %% tags=["nbval-ignore-output"]
 adapters = settings.new_folder("adapters") / "tuned.lora.h5"
 lm.backbone.save_lora_weights(adapters)
 probe, _ = as_batch(test_rows[:groups])
-tuned_logits = lm.predict_on_batch(probe).astype("float32")
+with jax.default_matmul_precision("highest"):
+    tuned_logits = lm.predict_on_batch(probe).astype("float32")
 
 keras.distribution.set_distribution(None)
-with keras.device("cpu:0"):
+with keras.device("cpu:0"), jax.default_matmul_precision("highest"):
     on_cpu = keras_hub.models.CausalLM.from_preset(model_preset, preprocessor=None, dtype=DTYPE)
     on_cpu.backbone.enable_lora(RANK)  # New adapters change nothing.
     pretrained_logits = on_cpu.predict_on_batch(probe).astype("float32")
@@ -424,9 +426,8 @@ print(f"the adapters, and {reloaded_gap:.1e} with them.")
 
 # %% [markdown]
 """
-On a CPU the two models should agree almost to the last digit. A TPU rounds the inputs of each
-product to bfloat16, which keeps two or three digits ([lesson 20](20_why_is_it_wrong.ipynb)), so after
-training on one we allow more.
+On a CPU the two models should agree almost to the last digit. An accelerator has its own arithmetic, and bfloat16 weights
+are rounded, so with either we allow more.
 """
 
 # %%
@@ -474,7 +475,7 @@ def save_preset(model, preprocessor, folder, end_token):
 # %% tags=["merge", "nbval-ignore-output"]
 merged_folder = str(settings.draft / "merged")
 keras.distribution.set_distribution(None)
-with keras.device("cpu:0"):
+with keras.device("cpu:0"), jax.default_matmul_precision("highest"):
     save_preset(on_cpu, preprocessor, merged_folder, preprocessor.tokenizer.end_token)
     merged = keras_hub.models.CausalLM.from_preset(merged_folder, dtype=DTYPE)
     merged_logits = keras.ops.convert_to_numpy(merged(probe)).astype("float32")

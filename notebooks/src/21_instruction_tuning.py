@@ -938,12 +938,13 @@ adapters = settings.new_folder("adapters") / "tuned.lora.h5"
 merged_folder = str(settings.draft / "merged")
 lm.backbone.save_lora_weights(adapters)
 probe, _, _ = as_arrays(list(held_out)[: len(devices)])
-tuned_logits = lm.predict_on_batch(probe).astype("float32")
+with jax.default_matmul_precision("highest"):  # Or a TPU would round the inputs of each product.
+    tuned_logits = lm.predict_on_batch(probe).astype("float32")
 
 if hasattr(tokenizer, "merges"):  # The template's text has its own start token, if it needs one.
     preprocessor.add_start_token = False
 
-with keras.device("cpu:0"):
+with keras.device("cpu:0"), jax.default_matmul_precision("highest"):
     keras.distribution.set_distribution(None)
     whole = lm
     if INT8:  # Merge into the kernels as they were before rounding.
@@ -958,7 +959,7 @@ with keras.device("cpu:0"):
 keras.distribution.set_distribution(distribution)  # You may want to train again.
 
 merged_gap = np.abs(merged_logits - tuned_logits).max() / np.abs(tuned_logits).max()
-# A TPU, bfloat16 and int8 each round the products.
+# bfloat16 and int8 round the weights, and an accelerator has its own arithmetic.
 tolerance = 1e-4 if (settings.device, DTYPE, INT8) == ("cpu", "float32", False) else 0.1
 assert merged_gap < tolerance, f"The merged model's logits are off by {merged_gap:.1e}."
 print(f"Loaded on a CPU, its logits are the tuned model's, to {merged_gap:.0e} of the largest.")

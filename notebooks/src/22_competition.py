@@ -563,7 +563,8 @@ def tokens_of(table):
     def packed(rows, length):
         preprocessor.sequence_length = length
         chunks = (rows[start : start + 256] for start in range(0, len(rows), 256))
-        parts = [preprocessor(tuple(list(each[name]) for name in job.inputs)) for each in chunks]
+        # Without `x=`, KerasHub would take the second text for a label.
+        parts = [preprocessor(x=tuple(list(each[name]) for name in job.inputs)) for each in chunks]
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
     x = packed(table, job.size)
@@ -764,7 +765,7 @@ if is_training:
 
 # %% tags=["upgrade", "hide-input"]
 # Take up folds from release 0.3.0, which kept predictions alone, if the cells are unedited.
-UNEDITED = "e00266f31b2f"
+UNEDITED = "e9ed921d5b03"
 has_old_folds = any(not [*each.glob("*.keras")] for each in settings.folder.glob("folds-*"))
 if is_training and has_old_folds and code == UNEDITED and len(job.inputs) == 1:
     digest = hashlib.sha256(repr([1, *recipe]).encode())

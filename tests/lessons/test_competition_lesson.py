@@ -238,7 +238,7 @@ def test_two_texts_are_compared_and_the_kept_models_predict_the_same_again(tiny_
     shutil.copytree(tmp_path / "data", tmp_path / "hidden", ignore=lambda *_: ["train.csv"])
     shutil.copytree(tiny_presets / "bert", tmp_path / "bert")
 
-    given = {"data": "data", "model_preset": "bert", "folds": 2, "epochs": 20}
+    given = {"data": "data", "model_preset": "bert", "folds": 2, "epochs": 50}
     given |= {
         "input_column": "text_a, text_b",
         "target_columns": "same,other",
@@ -337,10 +337,9 @@ def test_a_regression_on_images_with_groups(tmp_path):
         submitted
     )
 
-    for folder in ("train_images", "test_images"):
-        (tmp_path / "data" / folder / "0003.png").unlink()
+    (tmp_path / "data" / "train_images" / "0303.png").unlink()
     refused = cli(*command_for(22, tmp_path / "out", **options))
-    assert "train.csv, line 5: id is '0003'" in refused.stdout
+    assert "train.csv, line 305: id is '0303'" in refused.stdout
 
 
 @slow

@@ -281,7 +281,7 @@ def test_killed_and_resumed_it_equals_an_unbroken_run(short_lesson, tmp_path):
 
 @slow
 @pytest.mark.parametrize("tpu", ["v5e-1", "v5e-8"])
-@pytest.mark.parametrize("number", [21, 22])
+@pytest.mark.parametrize("number", [17, 21, 22])
 def test_the_templates_pass_a_rehearsal(number, tpu, tmp_path):
     done = cli("rehearse", find_notebook(str(number)), "--tpu", tpu, "--online", cwd=tmp_path)
     assert done.returncode == 0 and "ran to its end" in " ".join(done.stdout.split()), done.stdout
