@@ -21,6 +21,7 @@ BOUNDS = {
     "kagglehub": "<2",
     "kagglesdk": "==0.1.28",
     "sentencepiece": "<0.3",
+    "jinja2": "<4",  # For chat templates.
 }
 TPU_TENSORFLOW = "2.19.1"  # The last release known to find a TPU. It has no Python 3.13 wheel.
 WORKING_TPU_TENSORFLOWS = ("2.18.0", TPU_TENSORFLOW)  # Google's own TPU images have the first.
@@ -43,5 +44,5 @@ def bounded(*packages: str) -> list[str]:
 
 # KerasHub is installed without its declared dependencies, one of which would replace TensorFlow.
 KERAS_HUB_NEEDS = bounded(
-    "regex", "kagglehub", "kagglesdk", "sentencepiece", "huggingface-hub", "safetensors"
+    "regex", "kagglehub", "kagglesdk", "sentencepiece", "huggingface-hub", "safetensors", "jinja2"
 )
