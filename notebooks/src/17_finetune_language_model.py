@@ -328,6 +328,7 @@ def counted_step(inputs, stop_token_ids=None):
 
 
 lm.generate_step = counted_step
+lm.generate_function = None  # Forget any loop that was compiled without this counter.
 
 
 def complete(prompt, length=32):
@@ -375,7 +376,7 @@ samples_after = [complete(prompt) for prompt in PROMPTS]
 print(f"Held-out loss {loss_before:.3f} before, and {test_loss:.3f} after {rounds * steps} steps")
 print(*samples_after, sep="\n")
 print("Shapes compiled for generation:", traced_shapes)
-assert len(traced_shapes) <= 1, f"Generation was compiled for {traced_shapes}. Keep to one shape."
+assert len(traced_shapes) == 1, f"Generation was compiled for {traced_shapes}. Keep to one shape."
 
 # %% tags=["needs-training"]
 changes = [text_file, epochs, steps_per_epoch, batch_size, learning_rate]
