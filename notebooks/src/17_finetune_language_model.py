@@ -453,7 +453,7 @@ KerasHub can also write some families, among them GPT-2, Llama, Gemma and Qwen 2
 because for Gemma the export leaves out adapters that are not merged. Then `pipeline("text-generation", "outputs/17_finetune_language_model/hugging_face")` runs it.
 
 Both go first into a subfolder called `draft`, so that a run that fails replaces nothing. **The notebook's last cell puts them in place.**
-Colab's disk goes with its session, so download them, or set `output_dir` to a folder on Drive.
+Colab's disk goes with its session, so download them, or mount Google Drive before the run and set `output_dir` to a folder on it.
 """
 
 

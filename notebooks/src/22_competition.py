@@ -439,7 +439,7 @@ say(f"The submission will hold {kind}{of_class}, in the column(s) {asked[:30]}."
 **AUC** is the chance that a row with a label gets a higher probability than a row without it, so guessing
 scores 0.5. Two classes are scored by AUC if you ask for probabilities. **RMSE** is the root of the mean squared error, and lower is better.
 **Log loss** is the cross-entropy of the probabilities, by which many competitions with classes are scored. Lower is better there too.
-To use it, set `score_name` to `"log loss"` in this cell, where any other score belongs as well.
+To use it, for the task `class` with up to 1,000 classes, set `score_name` to `"log loss"` in this cell, where any other score belongs as well.
 """
 
 # %% tags=["score"]
