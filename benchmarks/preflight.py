@@ -21,7 +21,7 @@ def measure(name: str, backend: str) -> str:
         nbhelpers.setup(backend, "cpu")
     from benchmarks.models import large, small
 
-    importlib.import_module(f"tpu_check.lowering_{backend}")
+    importlib.import_module(f"tpu_check.trace.on_{backend}")
     preflight = partial(tpu_check.preflight, method="estimate")
     model: Any
     if name in small.builders():

@@ -1,7 +1,7 @@
 """Every private name of Keras, JAX and TensorFlow that this package uses. Each has a test.
 
 A hosted runtime chooses its own versions, so each is looked up only where it is needed, and one
-that has gone raises `VersionError`. Only compiling/worker.py has others, and it pins its JAX.
+that has gone raises `VersionError`. Only compile/worker.py has others, and it pins its JAX.
 Nothing is imported here at the top: a rehearsed script has to choose Keras's backend itself.
 """
 

@@ -11,17 +11,19 @@ from typing import Any
 
 import keras
 
-from tpu_check import faults, inputs, layouts
-from tpu_check.batches import Data, read_data
+from tpu_check.data import specs as inputs
+from tpu_check.data.reader import Data, read_data
 from tpu_check.errors import BackendError, UsageError
-from tpu_check.estimating.remedies import with_memory_advice
-from tpu_check.estimating.step import lay_out
+from tpu_check.estimate.remedies import with_memory_advice
+from tpu_check.estimate.search import largest_batch
+from tpu_check.estimate.step import lay_out
 from tpu_check.judge import METHODS, judge
-from tpu_check.layouts import Layout
-from tpu_check.lowered import Lowered
 from tpu_check.report import Finding, Report
-from tpu_check.search import largest_batch
+from tpu_check.rules import faults
 from tpu_check.targets import find_target
+from tpu_check.trace import layouts
+from tpu_check.trace.layouts import Layout
+from tpu_check.trace.lowered import Lowered
 
 DEFAULT_BATCH = 1024
 NOT_BUILT = Finding(
@@ -202,7 +204,7 @@ def _with_largest_batch(
 def _lowering() -> Any:
     if (backend := keras.backend.backend()) not in ("tensorflow", "jax"):
         raise BackendError(f"Preflight works on tensorflow and jax, and Keras is set to {backend}.")
-    return importlib.import_module(f"tpu_check.lowering_{backend}")
+    return importlib.import_module(f"tpu_check.trace.on_{backend}")
 
 
 def _builds_a_model(function: Callable[..., Any], data: Any) -> bool:

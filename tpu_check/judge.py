@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
-from tpu_check.compiling import compiler
-from tpu_check.compiling.examine import with_compiled_memory
-from tpu_check.estimating.figures import with_memory, with_speed
-from tpu_check.estimating.step import Step
-from tpu_check.layouts import Footprint
-from tpu_check.lowered import Lowered
+from tpu_check.compile import compiler
+from tpu_check.compile.examine import with_compiled_memory
+from tpu_check.estimate.figures import with_memory, with_speed
+from tpu_check.estimate.step import Step
 from tpu_check.report import Report
 from tpu_check.targets import Target
+from tpu_check.trace.layouts import Footprint
+from tpu_check.trace.lowered import Lowered
 
 METHODS = ("auto", "estimate", "compile")
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 from nbhelpers import devices
 from nbhelpers import devices_tensorflow as backend
 from nbhelpers.exercises.on_tensorflow import _StrictStrategy
-from tpu_check import lowering_tensorflow
+from tpu_check.trace import on_tensorflow
 
 TWO_CPUS = [backend.local_cpu(index) for index in range(2)]
 
@@ -40,7 +40,7 @@ def report_two(kind, monkeypatch):
         # TensorFlow's build for TPUs has no XLA for the CPU, which preflight lowers a step with.
         no_xla = mock.Mock(side_effect=ValueError("No matching device found for XLA_CPU_JIT"))
         monkeypatch.setattr(type(tf.function(id)), "experimental_get_compiler_ir", no_xla)
-        monkeypatch.setattr(lowering_tensorflow, "_has_xla", lambda: False)
+        monkeypatch.setattr(on_tensorflow, "_has_xla", lambda: False)
     else:
         mirror = tf.distribute.MirroredStrategy.__init__
 

@@ -19,7 +19,7 @@ import nbhelpers
 from nbhelpers.tools.lessons import find_notebook
 from nbhelpers.versions import KERAS_HUB_PINS
 from scripts.cells import run_cells
-from tpu_check.compiling.compiler import REQUIREMENTS
+from tpu_check.compile.compiler import REQUIREMENTS
 
 
 def test_the_pins_agree():

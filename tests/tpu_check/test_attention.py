@@ -163,7 +163,7 @@ def test_a_jitted_step_is_watched_every_time():
 def test_a_call_is_reported_exactly_when_keras_takes_the_kernel(lengths, options, said):
     import jax
 
-    from tpu_check import attention
+    from tpu_check.rules import attention
 
     def trace():
         def attend(query, key, mask):
@@ -266,7 +266,7 @@ def gemma_2(cap, dropout):
 @pytest.mark.slow
 def test_gemma_2_loses_its_cap_whatever_the_switch():
     """In a process of its own, since KerasHub needs an older Keras than the course's."""
-    from tpu_check.attention import ADD_DROPOUT
+    from tpu_check.rules.attention import ADD_DROPOUT
 
     folders = [os.environ.get("PYTHONPATH"), Path(sys.prefix, "keras-for-hub")]
     path = os.pathsep.join(map(str, filter(None, [*folders, TESTS_ON_PATH["PYTHONPATH"]])))
@@ -285,7 +285,7 @@ def test_gemma_2_loses_its_cap_whatever_the_switch():
 def test_watching_shows_a_script_its_real_devices_and_leaves_nothing_behind():
     import jax
 
-    from tpu_check import attention
+    from tpu_check.rules import attention
 
     before, x = (jax.devices, keras.Layer.__call__), numbers(ROWS, LENGTH, HEADS, WIDTH)
     with attention.watching() as findings:

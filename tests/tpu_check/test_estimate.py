@@ -16,8 +16,8 @@ from model_zoo import compiled
 import tpu_check
 from benchmarks.models.lessons import lesson_16_cases
 from benchmarks.runs import estimate_recorded
-from tpu_check.estimating.speed import _taps_along
-from tpu_check.estimating.step import tiled_size
+from tpu_check.estimate.speed import _taps_along
+from tpu_check.estimate.step import tiled_size
 from tpu_check.targets import GIB, TARGETS
 
 both_backends = pytest.mark.both_backends

@@ -10,7 +10,7 @@ from model_zoo import ROWS, ZOO
 
 import tpu_check
 from benchmarks import runs
-from tpu_check.estimating.memory import CODE_BYTES
+from tpu_check.estimate.memory import CODE_BYTES
 from tpu_check.targets import GIB
 
 RECORDED = tpu_check.recorded_runs()

@@ -14,8 +14,8 @@ from keras import layers
 
 import nbhelpers
 from nbhelpers import ParameterError, preflight
-from tpu_check.compiling import compiler, hlo
-from tpu_check.search import MOST_PROBES, largest_batch
+from tpu_check.compile import compiler, hlo
+from tpu_check.estimate.search import MOST_PROBES, largest_batch
 from tpu_check.targets import CHIPS, TARGETS
 
 

@@ -13,7 +13,7 @@ import pytest
 from conftest import BACKEND, CLEAN_ENVIRONMENT, run, tiny_model
 
 from nbhelpers import preflight
-from tpu_check.compiling import compiler
+from tpu_check.compile import compiler
 
 pytestmark = pytest.mark.both_backends
 STAND_IN = Path(__file__).with_name("stand_in_worker.py")
@@ -120,7 +120,7 @@ def test_the_command_uses_the_compiler_unless_told_not_to(calls, tmp_path):
     code = f"""
 import pathlib, sys
 from nbhelpers.tools.cli import main
-from tpu_check.compiling import compiler
+from tpu_check.compile import compiler
 compiler.WORKER, compiler._installed = pathlib.Path({str(STAND_IN)!r}), lambda: compiler.PINS
 compiler._is_linux_on_x86 = lambda: True
 sys.exit(main(["preflight", "m.keras", "--json", *sys.argv[1:]]))
@@ -137,7 +137,7 @@ def test_a_long_compile_shows_its_time_on_one_line_and_can_be_interrupted():
     code = """
 import signal, subprocess, sys
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
-from tpu_check.compiling.compiler import _wait
+from tpu_check.compile.compiler import _wait
 child = subprocess.Popen(["sleep", "99"])
 sys.stdout.isatty = lambda: True
 print(child.pid)

@@ -16,8 +16,8 @@ from test_preflight_verdicts import asked, said  # noqa: F401
 import nbhelpers
 from nbhelpers import ParameterError, preflight
 from scripts.cells import twin_of
-from tpu_check.compiling import compiler
-from tpu_check.estimating.links import Collective, collective_seconds
+from tpu_check.compile import compiler
+from tpu_check.estimate.links import Collective, collective_seconds
 from tpu_check.targets import GIB, TARGETS, find_target
 
 # ruff: noqa: F811 (The fixture `asked` is imported.)

@@ -15,7 +15,7 @@ from model_zoo import ROWS, ZOO
 from test_preflight import sequential
 
 from nbhelpers import ParameterError, preflight
-from tpu_check.compiling import compiler
+from tpu_check.compile import compiler
 
 both_backends = pytest.mark.both_backends
 X, Y = tiny_data()
@@ -180,13 +180,13 @@ def test_a_callback_is_a_limit_of_the_compiler_only(asked):
 
 
 def test_a_tensorflow_without_xla_for_the_cpu_blames_no_model(asked, monkeypatch):
-    from tpu_check import lowering_tensorflow
+    from tpu_check.trace import on_tensorflow
 
     def no_xla(*_):
         raise ValueError("No registered compiler for platform Host")
 
     monkeypatch.setattr(type(tf.function(abs)), "experimental_get_compiler_ir", no_xla)
-    monkeypatch.setattr(lowering_tensorflow, "_has_xla", lowering_tensorflow._has_xla.__wrapped__)
+    monkeypatch.setattr(on_tensorflow, "_has_xla", on_tensorflow._has_xla.__wrapped__)
     report = preflight(tiny_model())
     assert (report.ok, report.verdict) == (True, "not checked")
     assert "CPU runtime" in repr(report) and "DOES NOT PASS" not in repr(report)

@@ -22,7 +22,7 @@ from tpu_check.errors import VersionError
 
 both_backends, on_jax = pytest.mark.both_backends, pytest.mark.jax
 preflight = partial(tpu_check.preflight, batch_size=8, method="estimate")
-WORKER = ROOT / "tpu_check" / "compiling" / "worker.py"
+WORKER = ROOT / "tpu_check" / "compile" / "worker.py"
 
 
 @contextlib.contextmanager
@@ -173,7 +173,7 @@ def test_spares_are_built_in_place_of_the_models_own_metrics():
 
 @both_backends
 def test_a_placeholder_stands_for_the_initializer():
-    with importlib.import_module(f"tpu_check.lowering_{BACKEND}").new_model(
+    with importlib.import_module(f"tpu_check.trace.on_{BACKEND}").new_model(
         lambda: keras.Variable("ones", (8, 8), "int32")
     ) as variable:
         assert np.array_equal(variable.value, np.zeros((8, 8)))
@@ -189,7 +189,7 @@ def test_a_value_is_swapped_for_a_while():
 
 @on_jax
 def test_a_layout_is_read_from_weights_and_from_placeholders():
-    from tpu_check.lowering_jax import new_model
+    from tpu_check.trace.on_jax import new_model
 
     distribution, layout_map = model_parallel()
     assert _internals.layout_map_of(distribution) is layout_map
@@ -297,8 +297,8 @@ def test_the_course_reports_it_as_a_fault_of_set_up():
 def test_a_newer_jax_writes_its_step_for_the_compilers(monkeypatch):
     import jax
 
-    from tpu_check.compiling import compiler
-    from tpu_check.lowering_jax import serialized_for_compiler
+    from tpu_check.compile import compiler
+    from tpu_check.trace.on_jax import serialized_for_compiler
 
     monkeypatch.setitem(compiler.PINS, "jax", "0.4.0")
     monkeypatch.setattr(compiler, "STABLEHLO_VERSION", "1.9.0")
@@ -313,7 +313,7 @@ def test_the_compilers_jax_reads_the_version_that_is_written_for_it():
     import jax
     from jaxlib.mlir.dialects import stablehlo
 
-    from tpu_check.compiling import compiler
+    from tpu_check.compile import compiler
 
     if jax.__version__ != compiler.PINS["jax"]:
         pytest.skip("Only the compiler's jax knows what it reads.")

@@ -154,7 +154,7 @@ class Calls:
 
     @contextlib.contextmanager
     def _watching_attention(self, model: Any) -> Iterator[None]:
-        from tpu_check import attention
+        from tpu_check.rules import attention
 
         with attention.watching() as findings:
             yield

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from tpu_check import _internals
-from tpu_check.inputs import names_of
+from tpu_check.data.specs import names_of
 from tpu_check.rehearsal.review import Review
 from tpu_check.rehearsal.scan import Scan
 from tpu_check.rehearsal.stage import Stage

@@ -96,7 +96,7 @@ def _watching_attention(stage: Stage) -> Any:
     if "keras" not in sys.modules or stage.report.backend != "jax":
         yield
         return
-    from tpu_check import attention
+    from tpu_check.rules import attention
 
     with attention.watching() as findings:
         yield

@@ -13,13 +13,13 @@ from unittest import mock
 
 import keras
 
-from tpu_check import faults
 from tpu_check.errors import BackendError
-from tpu_check.isolation import SMALL_SIZE
 from tpu_check.rehearsal.calls import Calls
 from tpu_check.rehearsal.imports import Importer
 from tpu_check.rehearsal.review import Review
 from tpu_check.rehearsal.stage import Stage
+from tpu_check.rules import faults
+from tpu_check.trace.isolation import SMALL_SIZE
 
 COUNTS = {
     *("epochs", "initial_epoch", "steps", "steps_per_epoch", "validation_steps"),
@@ -39,7 +39,7 @@ def step_in(stage: Stage, importer: Importer) -> None:
     for name in ("fit", "evaluate", "predict"):
         setattr(keras.Model, name, _cut(getattr(keras.Model, name), getattr(calls, name), calls))
     if review.on_jax:
-        from tpu_check import attention
+        from tpu_check.rules import attention
 
         _for_good.enter_context(attention.accepting_tpu_options())
     if not stage.steps:
@@ -147,9 +147,9 @@ def _is_eager(gradients: Any) -> bool:
 def _do_without_weights(review: Review, importer: Importer) -> None:
     """Large weights get no memory, and whatever would fill, save or read them does nothing."""
     if review.on_jax:
-        from tpu_check.lowering_jax import unallocated
+        from tpu_check.trace.on_jax import unallocated
     else:
-        from tpu_check.lowering_tensorflow import unallocated
+        from tpu_check.trace.on_tensorflow import unallocated
     _for_good.enter_context(unallocated())
     assign = keras.Variable.assign
 

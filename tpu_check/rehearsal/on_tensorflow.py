@@ -57,8 +57,8 @@ class LogicalReplicas(tf.distribute.MirroredStrategy):
         return tf.function(lambda args, kwargs: self.run(function, args, kwargs), autograph=False)
 
     def _check_kernels(self, graph: Any, earlier: set[str]) -> None:
-        from tpu_check.lowered import Marks
-        from tpu_check.lowering_tensorflow import missing_kernels
+        from tpu_check.trace.lowered import Marks
+        from tpu_check.trace.on_tensorflow import missing_kernels
 
         with tf.init_scope():
             nodes = [node for node in graph.node if node.name not in earlier]

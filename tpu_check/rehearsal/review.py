@@ -10,15 +10,15 @@ from typing import Any
 import keras
 
 from tpu_check import _internals
-from tpu_check.batches import Data, read_data
 from tpu_check.check import preflight
+from tpu_check.data.reader import Data, read_data
 from tpu_check.errors import UsageError
-from tpu_check.lowered import THE_LOSS
 from tpu_check.rehearsal.report import Fit, Place
 from tpu_check.rehearsal.scan import SECONDS, Scan
 from tpu_check.rehearsal.stage import Stage
 from tpu_check.rehearsal.steps import PAD_THEM, report_compiles
 from tpu_check.report import Finding, Report, duration, milliseconds
+from tpu_check.trace.lowered import THE_LOSS
 
 LEAST_SLOW_INPUT = 0.01  # Seconds a batch. Below that, this machine's noise is as large.
 FOUND_HERE = ("short_batch", "recompiles")  # From all the data, where preflight has a few batches.

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tpu_check.estimating.kernels import Kernel, item_bytes
-from tpu_check.estimating.links import Collective, collective_seconds
-from tpu_check.estimating.program import Op
-from tpu_check.estimating.sharding import convolution_axes
-from tpu_check.estimating.step import SUBLANES, Step, round_up
+from tpu_check.estimate.kernels import Kernel, item_bytes
+from tpu_check.estimate.links import Collective, collective_seconds
+from tpu_check.estimate.program import Op
+from tpu_check.estimate.sharding import convolution_axes
+from tpu_check.estimate.step import SUBLANES, Step, round_up
 from tpu_check.targets import Chip, Target
 
 OF_PEAK = 0.9  # What a product of whole blocks reaches.

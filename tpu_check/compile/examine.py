@@ -4,11 +4,11 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from tpu_check.compiling import compiler, hlo
-from tpu_check.lowered import Exported, Lowered, Marks
+from tpu_check.compile import compiler, hlo
+from tpu_check.estimate.tensors import notable_tensors
 from tpu_check.report import Finding, Report
 from tpu_check.targets import Target
-from tpu_check.tensors import notable_tensors
+from tpu_check.trace.lowered import Exported, Lowered, Marks
 
 
 def with_compiled_memory(

@@ -10,8 +10,8 @@ from unittest import mock
 import keras
 
 from tpu_check.errors import UsageError
-from tpu_check.layouts import Axes
 from tpu_check.report import Finding
+from tpu_check.trace.layouts import Axes
 
 LAYER_MARK = re.compile(r"layer__(\d+)__")
 THE_LOSS = "the loss"

@@ -2,15 +2,15 @@
 
 from dataclasses import replace
 
-from tpu_check.estimating.links import Collective
-from tpu_check.estimating.memory import estimate_memory, stored_arrays
-from tpu_check.estimating.speed import collectives_of, estimate_speed
-from tpu_check.estimating.step import Step
-from tpu_check.layouts import Footprint
-from tpu_check.lowered import Lowered
+from tpu_check.estimate.links import Collective
+from tpu_check.estimate.memory import estimate_memory, stored_arrays
+from tpu_check.estimate.speed import collectives_of, estimate_speed
+from tpu_check.estimate.step import Step
+from tpu_check.estimate.tensors import notable_tensors
 from tpu_check.report import Finding, Report
 from tpu_check.targets import Target
-from tpu_check.tensors import notable_tensors
+from tpu_check.trace.layouts import Footprint
+from tpu_check.trace.lowered import Lowered
 
 OPEN_LOOP = Finding(
     None,

@@ -6,12 +6,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tpu_check.estimating.kernels import Kernel, item_bytes
-from tpu_check.estimating.program import Op
-from tpu_check.estimating.step import Step
-from tpu_check.lowered import LAYER_MARK
+from tpu_check.estimate.kernels import Kernel, item_bytes
+from tpu_check.estimate.program import Op
+from tpu_check.estimate.step import Step
+from tpu_check.estimate.tensors import Array
 from tpu_check.targets import Target
-from tpu_check.tensors import Array
+from tpu_check.trace.lowered import LAYER_MARK
 
 # When memory is short, the compiler reorders and recomputes until the working memory is this share.
 SQUEEZE = 0.85

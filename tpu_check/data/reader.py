@@ -10,8 +10,8 @@ from typing import Any
 import keras
 import numpy as np
 
+from tpu_check.data.specs import Spec, names_of
 from tpu_check.errors import UsageError
-from tpu_check.inputs import Spec, names_of
 from tpu_check.report import Finding
 
 MOST_BATCHES, MOST_BYTES = 32, 2**28  # How much of a stream is read.

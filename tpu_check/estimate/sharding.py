@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-from tpu_check.estimating.program import Op, Program
+from tpu_check.estimate.program import Op, Program
 
 ROWS = "rows"  # Marks the batch's axis. Its size in a mesh shrinks the batch that was traced.
 MeshAxes = tuple[str, ...]

@@ -9,12 +9,12 @@ import keras
 import numpy as np
 
 from tpu_check import _internals
-from tpu_check.batches import Data
-from tpu_check.estimating.program import Op
-from tpu_check.estimating.step import Step
-from tpu_check.inputs import names_of
-from tpu_check.lowered import THE_LOSS, Marks
+from tpu_check.data.reader import Data
+from tpu_check.data.specs import names_of
+from tpu_check.estimate.program import Op
+from tpu_check.estimate.step import Step
 from tpu_check.report import Finding
+from tpu_check.trace.lowered import THE_LOSS, Marks
 
 _KEEP_VALUES = {"convert", "reshape", "broadcast", "transpose", "view"}
 

@@ -11,10 +11,10 @@ import tensorflow as tf
 
 from tpu_check import _internals
 from tpu_check.errors import UsageError
-from tpu_check.isolation import build_by_calling, placeholders, with_spares
-from tpu_check.layouts import Layout
-from tpu_check.lowered import LAYER_MARK, THE_LOSS, Exported, Lowered, Marks, Traced, mismatch
 from tpu_check.report import Finding
+from tpu_check.trace.isolation import build_by_calling, placeholders, with_spares
+from tpu_check.trace.layouts import Layout
+from tpu_check.trace.lowered import LAYER_MARK, THE_LOSS, Exported, Lowered, Marks, Traced, mismatch
 
 WHOLE_SLICE = False
 NO_XLA = Finding(

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from tpu_check.lowered import Marks
 from tpu_check.report import Tensor
+from tpu_check.trace.lowered import Marks
 
 LISTED = 3
 PADDED = 1.05  # Times its data, from which a tensor counts as padded.

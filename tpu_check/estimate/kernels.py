@@ -10,7 +10,7 @@ import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from tpu_check.estimating.program import Op, Program
+from tpu_check.estimate.program import Op, Program
 
 PRODUCTS = {"dot", "convolution"}
 # The store can move on from these to an element-wise user. Random bits become floats by the last.

@@ -13,7 +13,7 @@ from unittest import mock
 import keras
 
 from tpu_check import _internals
-from tpu_check.lowered import mismatch
+from tpu_check.trace.lowered import mismatch
 
 SMALL_SIZE = 16  # Numbers in a variable, such as a seed, whose value may matter.
 

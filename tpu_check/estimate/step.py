@@ -6,11 +6,11 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from tpu_check.estimating.kernels import Kernel, item_bytes, plan_kernels
-from tpu_check.estimating.program import Op, Program, read_program
-from tpu_check.estimating.sharding import ROWS, Sharding, Split, convolution_axes, local_shape
-from tpu_check.layouts import AXES, Axes, longest_axis
-from tpu_check.lowered import Traced
+from tpu_check.estimate.kernels import Kernel, item_bytes, plan_kernels
+from tpu_check.estimate.program import Op, Program, read_program
+from tpu_check.estimate.sharding import ROWS, Sharding, Split, convolution_axes, local_shape
+from tpu_check.trace.layouts import AXES, Axes, longest_axis
+from tpu_check.trace.lowered import Traced
 
 LANES, SUBLANES = 128, 8  # The sides of a tile.
 

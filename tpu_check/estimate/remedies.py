@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tpu_check import _internals
-from tpu_check.estimating.memory import NO_CHANGES, Changes, Memory, estimate_memory
-from tpu_check.estimating.step import Step
-from tpu_check.layouts import Footprint
+from tpu_check.estimate.memory import NO_CHANGES, Changes, Memory, estimate_memory
+from tpu_check.estimate.step import Step
 from tpu_check.report import Finding, Remedy, Report, size_text
 from tpu_check.targets import Target
+from tpu_check.trace.layouts import Footprint
 
 WORTH_LISTING = 0.05  # Of the memory that the step needs.
 LORA_FROM = 10**8  # Bytes of trained weights. A smaller model is seldom a pretrained one.

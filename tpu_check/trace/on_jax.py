@@ -12,13 +12,15 @@ import jax.extend.mlir
 import keras
 import numpy as np
 
-from tpu_check import _internals, attention, layouts
-from tpu_check.compiling import compiler
+from tpu_check import _internals
+from tpu_check.compile import compiler
 from tpu_check.errors import UsageError, VersionError
-from tpu_check.isolation import build_by_calling, placeholders, with_spares
-from tpu_check.layouts import Layout
-from tpu_check.lowered import THE_LOSS, Exported, Lowered, Marks, Traced, mismatch, plain_text
 from tpu_check.report import Finding
+from tpu_check.rules import attention
+from tpu_check.trace import layouts
+from tpu_check.trace.isolation import build_by_calling, placeholders, with_spares
+from tpu_check.trace.layouts import Layout
+from tpu_check.trace.lowered import THE_LOSS, Exported, Lowered, Marks, Traced, mismatch, plain_text
 
 WHOLE_SLICE = True
 # What JAX raises when a step needs a value, or a shape, that is not known until it runs.

@@ -20,7 +20,7 @@ from tpu_check.report import Finding
 from tpu_check.targets import Target
 
 if TYPE_CHECKING:
-    from tpu_check.lowered import Exported
+    from tpu_check.trace.lowered import Exported
 
 PINS = {"jax": "0.10.2", "libtpu": "0.0.42.1"}  # Other pairs crash, or have other interfaces.
 REQUIREMENTS = [f"{name}=={version}" for name, version in PINS.items()]

@@ -1,0 +1,1 @@
+"""Each fault, written once. Preflight and the rehearsal both use these rules."""

@@ -1,0 +1,1 @@
+"""Turns a model, or a step function, into a program. There is one module for each backend."""
