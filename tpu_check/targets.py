@@ -24,12 +24,13 @@ class Chip:
     link_bytes_per_second: float  # One way, between two chips.
     cores: int = 1  # Two where a pair of them acts as one replica.
     matrix_side: int = 128
+    vector_alus: int = 4  # For each of the 8 x 128 numbers that a core's vector unit works on.
 
 
 CHIPS = {
-    "v2": Chip("v2", 2, 7.48, 0.7e9, 23e12, 0.358e12, 6e10),
-    "v3": Chip("v3", 2, 15.48, 0.94e9, 61.5e12, 0.45e12, 1e11),
-    "v4": Chip("v4", 1, 30.75, 1.05e9, 275e12, 1.2e12, 4.5e10, cores=2),
+    "v2": Chip("v2", 2, 7.48, 0.7e9, 23e12, 0.358e12, 6e10, vector_alus=2),
+    "v3": Chip("v3", 2, 15.48, 0.94e9, 61.5e12, 0.45e12, 1e11, vector_alus=2),
+    "v4": Chip("v4", 1, 30.75, 1.05e9, 275e12, 1.2e12, 4.5e10, cores=2, vector_alus=2),
     "v5e": Chip("v5e", 1, 15.75, 1.5e9, 197e12, 0.81e12, 4.5e10),
     "v5p": Chip("v5", 1, 95.74, 1.75e9, 459e12, 2.765e12, 9e10, cores=2),
     "v6e": Chip("v6e", 1, 31.25, 1.75e9, 920e12, 1.6e12, 9e10, matrix_side=256),

@@ -36,6 +36,7 @@ class Kernel:
     overwrites: "Kernel | None" = None
     depth: int = 0
     users: list["Kernel"] = field(default_factory=list)
+    fused: list[Op] = field(default_factory=list)  # Each op counts in the first kernel after it.
 
     @property
     def home(self) -> "Kernel":
@@ -74,9 +75,11 @@ def _fuse(program: Program) -> dict[Op, Kernel]:
     inputs: dict[Op, dict[Kernel, float]] = {}  # What a user of each op has to read.
     unfinished: dict[Op, Op] = {}  # An epilogue's next op, and the product that began it.
     kernels: dict[Op, Kernel] = {}
+    waiting: dict[Op, list[Op]] = {}  # The ops behind each one that no kernel has counted yet.
 
     for op in program.ops:
         reads = _reads(op, inputs)
+        fused = [*(each for operand in op.operands for each in waiting.pop(operand, ())), op]
         is_stored = op.kind in _ALWAYS_STORED or op in results
         is_stored |= op.kind == "constant" and op.size > 1
         began = op if op.kind in _TAKE_AN_EPILOGUE else unfinished.get(op)
@@ -91,9 +94,9 @@ def _fuse(program: Program) -> dict[Op, Kernel]:
             is_stored = len(users[op]) > 1 and read > WORTH_STORING * _bytes(op)
             is_stored |= len(reads) > MOST_INPUTS
         if not is_stored:
-            inputs[op] = reads
+            inputs[op], waiting[op] = reads, fused
             continue
-        kernel = kernels[op] = Kernel(op, reads)
+        kernel = kernels[op] = Kernel(op, reads, fused=fused)
         kernel.product = began if began and began.kind in PRODUCTS else None
         kernel.depth = 1 + max((each.depth for each in reads), default=0)
         if op.kind in _OVERWRITE:

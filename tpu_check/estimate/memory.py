@@ -40,6 +40,7 @@ class Memory:
     working: int
     limit: int
     most: float
+    least: int  # The working memory, if the compiler recomputes what is cheap to.
 
     @property
     def total(self) -> int:
@@ -53,7 +54,7 @@ class Memory:
 
     @property
     def range(self) -> tuple[int, int]:
-        low = self.arguments + max(int(LEAST * self.working) - ON_CHIP_BYTES, 0)
+        low = self.arguments + max(int(LEAST * self.least) - ON_CHIP_BYTES, 0)
         return low, self.arguments + int(self.most * self.working) + MOST_CODE_BYTES
 
     @property
@@ -77,23 +78,26 @@ def estimate_memory(step: Step, target: Target, changes: Changes = NO_CHANGES) -
         # Attention's scores still go through a float32 softmax, and gain a copy in bfloat16.
         return step.bytes_of(op) * (1.5 if sorted(op.shape) in scores else 0.5)
 
-    growth = [0.0] * (len(step.kernels) + 1)
-    for op, first, last in _lifetimes(step, changes):
-        growth[first] += size(op)
-        growth[last + 1] -= size(op)
-
     # An array that is gathered, or summed before it is scattered, is whole for a moment.
     whole: dict[Op, float] = defaultdict(float)
     for each in step.sharding.exchanges:
         if each.kind != "all-reduce" and step.replicas_along(each.over) > 1:
             whole[each.user] += step.bytes_of(each.array, each.split)
-    alive = zip(itertools.accumulate(growth), step.kernels, strict=False)
-    working = max(held + whole.get(kernel.product or kernel.op, 0) for held, kernel in alive)
+
+    def peak(recomputing: bool) -> int:
+        growth = [0.0] * (len(step.kernels) + 1)
+        for op, first, last, share in _lifetimes(step, changes, recomputing):
+            growth[first] += share * size(op)
+            growth[last + 1] -= share * size(op)
+        alive = zip(itertools.accumulate(growth), step.kernels, strict=False)
+        return int(max(held + whole.get(each.product or each.op, 0) for held, each in alive))
 
     given = (kernel.op for kernel in step.kernels if _is_given(kernel))
-    arguments = math.fsum(map(step.bytes_of, given)) + changes.added_state_bytes
-    most = MOST_WITH_GATHERS if whole else MOST
-    return Memory(int(arguments), int(working) + CODE_BYTES, target.hbm_limit_bytes, most)
+    arguments = int(math.fsum(map(step.bytes_of, given)) + changes.added_state_bytes)
+    working, limit = peak(recomputing=False) + CODE_BYTES, target.hbm_limit_bytes
+    is_short = arguments + working > limit  # Only then does the compiler trade time for memory.
+    least = peak(recomputing=True) if is_short else working
+    return Memory(arguments, working, limit, MOST_WITH_GATHERS if whole else MOST, least)
 
 
 def stored_arrays(step: Step) -> Iterator[Array]:
@@ -114,8 +118,13 @@ def _is_given(kernel: Kernel) -> bool:
     return kernel.op.kind in ("parameter", "constant")
 
 
-def _lifetimes(step: Step, changes: Changes) -> Iterator[tuple[Op, int, int]]:
-    """Each array that the step allocates, with the first and the last kernel that need it."""
+def _lifetimes(
+    step: Step, changes: Changes, recomputing: bool
+) -> Iterator[tuple[Op, int, int, float]]:
+    """Each array that the step allocates, its first and last kernel, and the share that is held.
+
+    When `recomputing`, an array that is larger than its inputs waits for the backward pass as them.
+    """
     place = {kernel: number for number, kernel in enumerate(step.kernels)}
     uses: dict[Kernel, list[Kernel]] = defaultdict(list)
     for kernel in step.kernels:
@@ -140,9 +149,15 @@ def _lifetimes(step: Step, changes: Changes) -> Iterator[tuple[Op, int, int]]:
         again = backward_begins.get(layer, 0)
         stays_inside = layer and all(_outer_layer(user) == layer for user in users)
         if stays_inside and forward and place[forward[-1]] < again <= last:
-            yield array.op, first, place[forward[-1]]
+            yield array.op, first, place[forward[-1]], 1
             first = again
-        yield array.op, first, last
+        elif recomputing and 0 < len(forward) < len(users):
+            inputs = sum(step.bytes_of(each.op) for each in array.reads if not _is_given(each))
+            saved = max(1 - inputs / max(step.bytes_of(array.op), 1), 0)
+            needed = min(place[user] for user in users if user.op.is_backward)
+            if needed > place[forward[-1]] + 1:
+                yield array.op, place[forward[-1]] + 1, needed - 1, -saved
+        yield array.op, first, last, 1
 
 
 def _outer_layer(kernel: Kernel) -> str | None:

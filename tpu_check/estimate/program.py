@@ -1,7 +1,7 @@
 """Reads a step, as XLA's unoptimised HLO text, into one flat list of ops.
 
-Calls and branches are written out in place. So is one pass of each loop, whose ops then say how
-many times they run.
+Calls and branches are written out in place, and so is one pass of each loop. Each op then says how
+many times it runs in an average step.
 """
 
 import math
@@ -27,14 +27,16 @@ _ON_COUNTERS: dict[str, Any] = {
     **dict.fromkeys(("convert", "reshape", "view", "carry"), lambda value: value),
 }
 _MOST_PASSES = 2**31
+_AT_REST = ("parameter", "view")
 
 
 @dataclass(eq=False, slots=True)
 class Op:
-    """One array of the step. Beside XLA's own kinds there are three of ours.
+    """One array of the step. Beside XLA's own kinds there are four of ours.
 
     A `gate` makes its operands exist together, a `view` is its operand once the gate `after` has
-    passed, and a `carry` is a loop's state, which each pass overwrites with `feedback`.
+    passed, and a `carry` is a loop's state, which each pass overwrites with `feedback`. An `either`
+    is the result of one of several branches.
     """
 
     kind: str
@@ -43,10 +45,11 @@ class Op:
     operands: list["Op"]
     attributes: str = ""
     scope: str = ""  # The names of the calls that made it, outermost first.
-    times: int = 1
+    times: float = 1
     value: int | None = None  # Of a whole number that is known before the step runs.
     after: "Op | None" = None
     feedback: "Op | None" = None
+    shares: tuple[float, ...] = ()  # Of the steps in which an `either` takes each operand.
 
     @property
     def size(self) -> int:
@@ -100,6 +103,7 @@ def read_program(hlo: str) -> Program:
     writer = _Writer(computations, list(parameters))
     results = list(_leaves(writer.inline("ENTRY", parameters, "")))
     needed = _needed(writer.ops, [*parameters, *results])
+    _share_out(needed, results)
     return Program(needed, parameters, results, writer.passes_known)
 
 
@@ -135,6 +139,32 @@ def _needed(ops: list[Op], wanted: list[Op]) -> list[Op]:
     for gate in (op for op in kept if op.kind == "gate"):
         gate.operands = [op for op in gate.operands if op in needed]
     return kept
+
+
+def _share_out(ops: list[Op], results: list[Op]) -> None:
+    """What only a rare branch needs runs as rarely, even if it was written outside the branch."""
+    share = dict.fromkeys(results, 1.0)
+    for op in reversed(ops):
+        own = share.get(op, 1.0)
+        parts = [min(own, part) for part in op.shares] or [own] * len(op.operands)
+        for operand, part in zip(op.operands, parts, strict=True):
+            share[operand] = max(share.get(operand, 0.0), part)
+        if op.shares:  # A branch that hands a variable back unchanged does no work.
+            working = zip(op.operands, parts, strict=True)
+            own = max((part for each, part in working if each.kind not in _AT_REST), default=0.0)
+        op.times *= own
+
+
+def _period(choice: Op) -> int | None:
+    """N, for a choice of the form `counter % N == 0`, such as gradient accumulation makes."""
+    while choice.kind in ("convert", "reshape"):
+        choice = choice.operands[0]
+    sources = choice.operands if choice.attribute("direction") == "EQ" else []
+    for _ in range(4):  # Both libraries put a correction of the sign after the remainder.
+        if divisors := [op.operands[1].value for op in sources if op.kind == "remainder"]:
+            return divisors[0]
+        sources = [each for op in sources for each in op.operands]
+    return None
 
 
 def _known_value(op: Op) -> int | None:
@@ -220,18 +250,19 @@ class _Writer:
         return views
 
     def _branches(self, said: Op, operands: list[Any]) -> Any:
-        """Every branch counts, since any of them may be the one that runs."""
-        names = re.findall(r"[\w.-]+", said.attribute("branch_computations")) or [
-            said.attribute("true_computation"),
-            said.attribute("false_computation"),
-        ]
+        """Every branch counts in full, unless it is known to run only once in so many steps."""
+        numbered = re.findall(r"[\w.-]+", said.attribute("branch_computations"))
+        names = numbered or [said.attribute(f"{each}_computation") for each in ("true", "false")]
         results = [
             self.inline(name, [operand], said.scope)
             for name, operand in zip(names, operands[1:], strict=True)
         ]
         alternatives = zip(*map(_leaves, results), strict=True)
-        chosen = (self._like("either", *each) for each in alternatives)
-        return _shaped_like(results[0], chosen)
+        chosen = [self._like("either", *each) for each in alternatives]
+        if len(names) == 2 and (period := _period(operands[0])):
+            for op in chosen:
+                op.shares = (1.0, 1 / period) if numbered else (1 / period, 1.0)
+        return _shaped_like(results[0], iter(chosen))
 
     def _loop(self, said: Op, initial: Any) -> Any:
         carries = [self._like("carry", op) for op in _leaves(initial)]

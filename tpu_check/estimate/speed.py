@@ -12,13 +12,19 @@ from tpu_check.estimate.kernels import Kernel, item_bytes
 from tpu_check.estimate.links import Collective, collective_seconds
 from tpu_check.estimate.program import Op
 from tpu_check.estimate.sharding import convolution_axes
-from tpu_check.estimate.step import SUBLANES, Step, round_up
+from tpu_check.estimate.step import LANES, SUBLANES, Step, round_up
 from tpu_check.targets import Chip, Target
 
 OF_PEAK = 0.9  # What a product of whole blocks reaches.
 KERNEL_SECONDS = 1e-6  # To start any kernel, however small.
 DEPTHWISE_FLOPS_A_CYCLE = 512  # On each core. Such a convolution has no use for the matrix unit.
 PASSES = {"high": 3, "highest": 6}  # Through the matrix unit, for more digits than bfloat16 has.
+# Instructions of the vector unit for each number. Any other op takes one.
+INSTRUCTIONS = {
+    **dict.fromkeys(("broadcast", "reshape", "transpose", "slice", "constant", "view", "either"), 0),
+    **dict.fromkeys(("exponential", "log", "tanh", "logistic", "divide", "sqrt", "rsqrt"), 4),
+    "rng-bit-generator": 60,  # Threefry, which JAX writes out, takes 120 for two numbers.
+}
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,7 @@ def estimate_speed(step: Step, target: Target, collectives: list[Collective]) ->
         times = (kernel.product or kernel.op).times
         flops += times * work
         moved += times * traffic
-        computing += times * max(arithmetic, waiting, KERNEL_SECONDS)
+        computing += times * max(arithmetic, waiting, _on_vector_unit(step, kernel, chip), KERNEL_SECONDS)
 
     exchanging = {True: 0.0, False: 0.0}
     for each in collectives:
@@ -75,6 +81,16 @@ def collectives_of(step: Step) -> list[Collective]:
             overlaps = each.kind != "all-reduce"
             collectives.append(Collective(each.kind, size, members, each.user.times, overlaps))
     return collectives + [Collective("all-reduce", size, n) for n, size in merged.items()]
+
+
+def _on_vector_unit(step: Step, kernel: Kernel, chip: Chip) -> float:
+    """The seconds of a kernel's element-wise arithmetic, of which random bits have by far the most."""
+    counts = Counter[tuple[int, ...]]()
+    for op in kernel.fused:
+        counts[op.shape] += INSTRUCTIONS.get(op.kind, 1)
+    sample = {op.shape: op for op in kernel.fused if op.kind not in ("broadcast", "iota")}
+    work = sum(counts[shape] * math.prod(step.shape_of(op)) for shape, op in sample.items())
+    return 0.0 if kernel.overwrites else work / (LANES * SUBLANES * chip.vector_alus * chip.cores * chip.clock_hz)
 
 
 def _bytes_written(step: Step, kernel: Kernel) -> float:
