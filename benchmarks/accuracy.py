@@ -1,4 +1,4 @@
-"""Preflight's estimate against the TPU compiler's recorded memory, and against published times."""
+"""Preflight's estimate against the TPU compiler's recorded memory, and against others' times."""
 
 import argparse
 import contextlib
@@ -56,6 +56,29 @@ def time_rows() -> list[dict[str, Any]]:
     return rows
 
 
+def logged_rows() -> list[dict[str, Any]]:
+    rows = []
+    for run in runs.LOGGED:
+        report = runs.estimate_logged(run)
+        assert report.estimated_step_seconds and report.hours_range
+        estimate, (low, high) = 1000 * report.estimated_step_seconds, report.hours_range
+        holds = low <= run.milliseconds / 1000 <= high
+        rows.append(
+            {
+                "Run": f"{run.model} [{run.source}]",
+                "Batch": run.batch_size,
+                "Steps a call": "one" if run.one_step_a_call else "many",
+                "Logged, ms": run.milliseconds,
+                "Estimate, ms": f"{estimate:.0f}",
+                "Error": estimate / run.milliseconds - 1,
+                "Range, ms": f"{1000 * low:.0f} to {1000 * high:.0f}" + ", missed" * (not holds),
+                "Verdict": report.verdict,
+                "Role": run.role,
+            }
+        )
+    return rows
+
+
 def print_table(rows: list[dict[str, Any]]) -> None:
     cells = [list(rows[0]), ["---"] * len(rows[0])]
     cells += [list((row | {"Error": f"{row['Error']:+.0%}"}).values()) for row in rows]
@@ -83,6 +106,7 @@ def main() -> None:
     on_tensorflow = json.loads(subprocess.check_output(command))
     print_table(on_tensorflow + memory_rows("jax", least_bytes))
     print_table(time_rows())
+    print_table(logged_rows())
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """The runs that preflight's estimate is measured against, and how to make each one's model.
 
-docs/measurements.md gives the sources of the published times.
+docs/measurements.md gives the sources of the published and the logged times.
 """
 
 from functools import partial
@@ -53,6 +53,64 @@ PUBLISHED = [
     Published("wide_cnn", 7, "v2-8", 25, 10, "not counted"),
     Published("wide_cnn", 7, "v3-8", 25, 10, "not counted"),
 ]
+
+
+class Logged(NamedTuple):
+    """A run on one of Kaggle's v3-8s, whose time includes whatever its notebook did."""
+
+    model: str
+    source: int
+    batch_size: int
+    milliseconds: float
+    one_step_a_call: bool
+    role: str  # "hours only" is for a run whose step is known from another, with many in a call.
+
+
+LOGGED = [
+    Logged("XLM-R base, 192 tokens", 8, 128, 112, False, "chosen on"),
+    Logged("XLM-R base, 192 tokens", 8, 128, 186, True, "hours only"),
+    Logged("XLM-R large, 192 tokens", 8, 128, 303, False, "chosen on"),
+    Logged("XLM-R large, 192 tokens", 8, 128, 419, True, "hours only"),
+    Logged("EfficientNet-B7, 512 px", 9, 128, 942, True, "chosen on"),
+    Logged("EfficientNet-B7, 800 px", 10, 64, 1545, True, "chosen on"),
+    Logged("Pre-activation ResNet152, 512 px", 11, 256, 819, True, "chosen on"),
+    Logged("GPT-2 124 M, bfloat16", 12, 72, 254, True, "chosen on"),
+    Logged("DistilBERT, 512 tokens", 8, 512, 550, False, "held out"),
+    Logged("XLM-R large, 224 tokens", 8, 128, 346, False, "held out"),
+    Logged("RoBERTa large, 256 tokens", 13, 64, 260, True, "held out"),
+    Logged("DenseNet201, 512 px", 9, 128, 611, True, "held out"),
+    Logged("EfficientNet-B3, 256 px", 11, 1024, 538, True, "held out"),
+    Logged("EfficientNet-B4, 384 px", 11, 256, 480, True, "held out"),
+]
+STEPS_IN_AN_HOUR = 3600  # At a second each, so that a run's hours are its seconds for one step.
+
+
+def estimate_logged(run: Logged) -> tpu_check.Report:
+    """On JAX. Its hours can be read as the seconds of one step."""
+    from benchmarks.models import logged
+
+    builder = {
+        "XLM-R base, 192 tokens": partial(logged.encoder, 12, 768, 192),
+        "XLM-R large, 192 tokens": partial(logged.encoder, 24, 1024, 192),
+        "XLM-R large, 224 tokens": partial(logged.encoder, 24, 1024, 224),
+        "DistilBERT, 512 tokens": partial(logged.encoder, 6, 768, 512, words=119_547),
+        "RoBERTa large, 256 tokens": partial(logged.encoder, 24, 1024, 256, words=50_265),
+        "GPT-2 124 M, bfloat16": logged.gpt_2,
+        "Pre-activation ResNet152, 512 px": partial(logged.preactivation_resnet, 152, 512),
+        "DenseNet201, 512 px": partial(logged.classifier, "DenseNet201", 512, 104),
+        "EfficientNet-B3, 256 px": partial(logged.classifier, "EfficientNetB3", 256, 2),
+        "EfficientNet-B4, 384 px": partial(logged.classifier, "EfficientNetB4", 384, 2),
+        "EfficientNet-B7, 512 px": partial(logged.classifier, "EfficientNetB7", 512, 104),
+        "EfficientNet-B7, 800 px": partial(logged.classifier, "EfficientNetB7", 800, 4),
+    }[run.model]
+
+    def build() -> Any:
+        model = builder()
+        model.steps_per_execution = 1 if run.one_step_a_call else STEPS_IN_AN_HOUR
+        return model
+
+    examples = run.batch_size * STEPS_IN_AN_HOUR
+    return tpu_check.preflight(build, "v3-8", run.batch_size, examples=examples, method="estimate")
 
 
 def _arguments(model: str) -> dict[str, Any]:

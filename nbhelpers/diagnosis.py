@@ -27,6 +27,8 @@ HELD = ("keras", "numpy", "protobuf", "jax")
 PACKAGE_OF_EXTRA = {"orbax": "orbax-checkpoint", "grain": "grain", "sklearn": "scikit-learn"}
 EXTRAS = (*PACKAGE_OF_EXTRA, "keras_hub")
 
+ONLY_FOR_JAX = ("TPU7x", "TPU8i", "TPU8t")  # They are newer than TensorFlow's last build for TPUs.
+
 
 @dataclass
 class Diagnosis:
@@ -78,7 +80,7 @@ class Diagnosis:
 
 def tensorflow_can_drive(machine: Machine) -> bool:
     """Whether the TensorFlow that is installed now can use this machine's chip."""
-    return _has_tpu_build(machine) and machine.chip != "TPU7x"
+    return _has_tpu_build(machine) and machine.chip not in ONLY_FOR_JAX
 
 
 def choose_backend(backend: str, machine: Machine, tpu_name: str = "local") -> str:
@@ -206,8 +208,10 @@ def _dead_end(machine: Machine, backend: str) -> Diagnosis | None:
             ["tensorflow-tpu is installed, and has replaced the TPU library that JAX needs."],
             dead_end=f"{fresh}, then run this lesson again.",
         )
-    if machine.chip == "TPU7x":
-        return Diagnosis(["TensorFlow does not support TPU7x."], dead_end="Use an earlier TPU.")
+    if machine.chip in ONLY_FOR_JAX:
+        return Diagnosis(
+            [f"TensorFlow does not support {machine.chip}."], dead_end="Use an earlier TPU."
+        )
     if machine.python >= (3, 13):
         older = {
             "Colab": "Under Runtime > Change runtime type, pick a runtime version with Python 3.12 "

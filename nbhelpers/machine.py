@@ -15,6 +15,8 @@ TPU_PCI_DEVICES = {
     "0x0063": "v5e",
     "0x006f": "v6e",
     "0x0076": "TPU7x",
+    "0x0083": "TPU8i",
+    "0x007c": "TPU8t",
 }
 DEVICE_FILES = Path("/dev")
 CHIP_FILES = ("accel[0-9]*", "vfio/[0-9]*")  # How a driver offers a chip up to v4, and a later one.

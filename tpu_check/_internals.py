@@ -111,6 +111,11 @@ def unbuilt_loss_and_metrics(model: Any) -> dict[str, Any]:
     return fresh
 
 
+def variables_known_to(optimizer: Any) -> list[Any]:
+    """Those that it was built for."""
+    return list(_private(optimizer, "_trainable_variables"))
+
+
 # Variables
 
 
@@ -142,6 +147,11 @@ def stored_value(variable: Any) -> Any:
     return _stored(variable, "_value")
 
 
+def has_value(variable: Any) -> bool:
+    """One that was made while a function was traced, or that failed to be made, has none."""
+    return vars(variable).get("_value") is not None
+
+
 def swapped_value(variable: Any, value: Any) -> Patch:
     _stored(variable, "_value")
     return mock.patch.dict(vars(variable), _value=value)
@@ -163,16 +173,19 @@ def layout_map_of(model_parallel: Any) -> Any:
 # Data
 
 
-def data_adapter(x: Any, y: Any, sample_weight: Any, batch_size: int | None) -> Any:
+def data_adapter(x_y_and_weights: tuple[Any, ...], batch_size: int | None) -> Any:
     """What cuts any data that `fit` takes into batches, here in their own order."""
     adapters = _module("keras.src.trainers.data_adapters")
-    return _private(adapters, "get_data_adapter")(x, y, sample_weight, batch_size)
+    return _private(adapters, "get_data_adapter")(*x_y_and_weights, batch_size)
 
 
-def is_for_arrays(adapter: Any) -> bool:
-    return isinstance(
-        adapter, _private(_module("keras.src.trainers.data_adapters"), "ArrayDataAdapter")
-    )
+def rows_as_numpy(array: Any, rows: slice) -> Any:
+    """Some rows of whatever `fit` takes for an array, such as a DataFrame, as it reads them."""
+    if array is None or isinstance(array, _module("numpy").ndarray):
+        return array if array is None else array[rows]
+    slicing = _module("keras.src.trainers.data_adapters.array_slicing")
+    sliceable = _private(slicing, "convert_to_sliceable")(array)
+    return _private(sliceable, "convert_to_numpy")(sliceable[rows])
 
 
 def validation_split(arrays: Any, fraction: float) -> tuple[Any, Any]:

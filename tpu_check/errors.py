@@ -5,6 +5,12 @@ class UsageError(ValueError):
     """An argument, or the model that it names, cannot be checked as it is."""
 
 
+class MismatchError(UsageError):
+    """A step fails on its batch, as it would in `fit`."""
+
+    cause = ""  # What the step's own exception said.
+
+
 class ConfinementError(UsageError):
     """This machine cannot keep a rehearsed script from changing files and using the network."""
 

@@ -5,6 +5,8 @@ from dataclasses import asdict, dataclass, field, replace
 from html import escape
 from typing import Any
 
+from tpu_check.rules.finding import Finding
+
 RED, AMBER, GREEN = "#c8402f", "#b06f10", "#2f9464"
 HEADINGS = {
     "passes": ("compiles and fits", GREEN),
@@ -15,17 +17,6 @@ HEADINGS = {
     "not checked": ("NOT FULLY CHECKED, and no fault found", AMBER),
 }
 TEXT_WIDTH, LABEL_WIDTH = 100, 19
-
-
-@dataclass(frozen=True)
-class Finding:
-    layer: str | None
-    message: str
-    fix: str
-    severity: str = "error"  # Or "warning", which leaves the report ok.
-    limit: bool = False  # Whether it is a limit of preflight or this machine, and not the model's.
-    certain: bool = True  # False if it rests on the estimate.
-    kind: str | None = None  # Such as "attention", for a program to select it by.
 
 
 @dataclass(frozen=True)
@@ -77,6 +68,11 @@ def duration(hours: float) -> str:
     return f"{_rounded(count)} {unit}" if hours >= 1 / 60 else f"{_rounded(3600 * hours)} seconds"
 
 
+def allowance(hours_range: tuple[float, float]) -> str:
+    low, high = map(duration, hours_range)
+    return f"{low} to {high} with the calls from Python, if nothing waits for input"
+
+
 @dataclass
 class Report:
     """Memory, FLOPs and tensors are for one replica. None means that a figure is not known."""
@@ -107,11 +103,12 @@ class Report:
     argument_bytes: int | None = None  # The state and the batch.
     evidence: str | None = None  # Where the memory's figure is from: "compiled" or "estimated".
     hbm_range_bytes: tuple[int, int] | None = None  # Of an estimate.
-    estimated_hours: float | None = None
+    estimated_hours: float | None = None  # Of the steps alone.
+    hours_range: tuple[float, float] | None = None  # Its top allows for the calls from Python.
 
     @property
     def ok(self) -> bool:
-        return not any(finding.severity == "error" for finding in self.findings)
+        return self.verdict in ("passes", "likely passes", "too close to call")
 
     @property
     def verdict(self) -> str:
@@ -148,8 +145,8 @@ class Report:
             fields[name] = [
                 Tensor(**each | {"shape": tuple(each["shape"])}) for each in stored[name]
             ]
-        if stored.get("hbm_range_bytes"):
-            fields["hbm_range_bytes"] = tuple(stored["hbm_range_bytes"])
+        ranges = ("hbm_range_bytes", "hours_range")
+        fields |= {name: tuple(stored[name]) for name in ranges if stored.get(name)}
         return cls(**fields)
 
     def _heading(self) -> str:
@@ -194,7 +191,9 @@ class Report:
             )
             time.append("It omits the input pipeline and the calls from Python.")
         if self.estimated_hours is not None:
-            quota.append(f"about {duration(self.estimated_hours)}, if nothing waits for input")
+            quota.append(f"about {duration(self.estimated_hours)} for the steps alone")
+        if self.hours_range:
+            quota.append(f"Allow {allowance(self.hours_range)}.")
         return [("Work", work), ("Communication", exchange), ("Step time", time), ("Run", quota)]
 
     def _rows(self) -> list[tuple[str, list[str]]]:
@@ -210,9 +209,7 @@ class Report:
         if set(self.most_padded_tensors) != set(self.largest_tensors):
             rows.append(("Most padding", list(map(repr, self.most_padded_tensors))))
         for finding in self.findings:
-            where = f"In {finding.layer}: " if finding.layer else ""
-            lines = [where + finding.message, f"Fix: {finding.fix}"]
-            rows.append((finding.severity.capitalize(), lines))
+            rows.append((finding.severity.capitalize(), finding.sentences))
         rows.append(("Remedies", list(map(repr, self.remedies))))
         return [(name, lines) for name, lines in rows if lines]
 

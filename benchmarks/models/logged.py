@@ -38,7 +38,9 @@ def encoder(depth: int, width: int, length: int, words: int = XLM_R_WORDS) -> An
 def _attended_as_in_flax(x: Any) -> Any:
     """Keras's own layer would take the softmax in float32."""
     _, length, width = x.shape
-    query, key, value = (layers.EinsumDense("btc,chd->bthd", (length, width // 64, 64))(x) for _ in range(3))
+    query, key, value = (
+        layers.EinsumDense("btc,chd->bthd", (length, width // 64, 64))(x) for _ in range(3)
+    )
     scores = ops.einsum("bthd,bshd->bhts", query / 8, key)
     weights = ops.softmax(ops.where(ops.tri(length, dtype="bool"), scores, -1e30))
     attended = ops.einsum("bhts,bshd->bthd", weights, value)

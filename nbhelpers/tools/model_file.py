@@ -22,7 +22,7 @@ def main(as_json: bool, **options: Any) -> int:
     with contextlib.redirect_stdout(sys.stderr):  # Progress must not end up in the JSON.
         report = _check(**options)
     print(json.dumps(report.to_dict(), indent=2) if as_json else report)
-    return 0 if report.ok else 1
+    return 0 if report.ok else 3 if report.verdict == "not checked" else 1
 
 
 def _check(

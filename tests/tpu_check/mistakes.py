@@ -1,6 +1,7 @@
 """Short scripts with one usual mistake each, written as «the mistake¦its mend».
 
 A name begins with the kind of finding that is expected, and `# <-` marks the line that it names.
+Preflight must give the same finding for each name that is not in `ONLY_IN_A_REHEARSAL`.
 """
 
 import re
@@ -8,7 +9,7 @@ import re
 # The rehearsal times each batch. With this clock, a busy machine makes none of them slow.
 CLOCK = """
 import keras
-from tpu_check.rehearsal import scan
+from tpu_check.data import reader
 
 
 class scan_clock:
@@ -23,7 +24,7 @@ class scan_clock:
         cls.now += seconds
 
 
-scan.time = scan_clock
+reader.time = scan_clock
 """
 OPENING = """\
 import os
@@ -62,6 +63,7 @@ import jax
 
 distribution = keras.distribution.DataParallel(devices=keras.distribution.list_devices("tpu"))
 keras.distribution.set_distribution(distribution)
+scope = distribution.scope
 """,
     "tensorflow": """
 import tensorflow as tf
@@ -73,6 +75,7 @@ resolver = cluster_resolver.TPUClusterResolver(tpu="my-pod")
 tf.config.experimental_connect_to_cluster(resolver)
 tf.tpu.experimental.initialize_tpu_system(resolver)
 strategy = TPUStrategy(resolver)
+scope = strategy.scope
 """,
 }
 
@@ -117,10 +120,64 @@ for length in range(1, 10):
         "built before the distribution was set",
         """
 keras.distribution.set_distribution(«None¦distribution»)
-model = keras.Sequential([keras.Input((4,)), layers.Dense(3)])  # <-
+model = keras.Sequential([keras.Input((4,)), layers.Dense(3)], name="early")  # <-
 keras.distribution.set_distribution(distribution)
 model.compile("adam", LOSS)
 model.fit(x, y, 16)
+""",
+    ),
+    "placement of a part": (
+        "error",
+        "built before the distribution was set",
+        """
+keras.distribution.set_distribution(«None¦distribution»)
+base = keras.Sequential([keras.Input((4,)), layers.Dense(4)], name="base")  # <-
+keras.distribution.set_distribution(distribution)
+net(base).fit(x, y, 16)
+""",
+    ),
+    "placement with a short batch": (
+        "warning",
+        "must then divide over 8 devices, and the batch of 5 does not",
+        """
+keras.distribution.set_distribution(«None¦distribution»)
+net().fit(x[:«629¦624»], y[:«629¦624»], 16)  # <-
+keras.distribution.set_distribution(distribution)
+""",
+    ),
+    "uncompiled after unfreezing": (
+        "error",
+        "Compile again",
+        """
+model = net(base := layers.Dense(4, trainable=False))
+model.fit(x, y, 16)
+base.trainable = True
+«¦model.compile("adam", LOSS)»
+model.fit(x, y, 16)  # <-
+""",
+    ),
+    "uncompiled run_eagerly": (
+        "error",
+        "not compiled",
+        """
+model = net()
+model.compile("sgd", LOSS«, run_eagerly=True, jit_compile=False¦»)  # <-
+model.fit(x[:8], y[:8], 8)
+""",
+    ),
+    "crash on a metric in a layer": (
+        "error",
+        "updates a metric inside call()",
+        """
+class Watched(layers.Layer):
+    def __init__(self, name):
+        super().__init__(name=name)
+        self.mean = keras.metrics.Mean()
+    def call(self, h):
+        «self.mean.update_state(h)¦pass»
+        return h
+watched = Watched("watched")  # <-
+net(watched).fit(x, y, 16)
 """,
     ),
     "placement on one device": (
@@ -153,6 +210,22 @@ step = «step¦jax.jit(step)»
 values, state = [weight.value], [each.value for each in optimizer.variables]
 for _ in range(10**9):
     values, state = step(values, state)
+""",
+    ),
+    "precision of Nadam": (
+        "error",
+        "Nadam turns those into NaN",
+        """
+hidden = layers.Dense(4, dtype="«bfloat16¦mixed_bfloat16»")  # <-
+net(hidden, optimizer="nadam").fit(x[:8], y[:8], 8)
+""",
+    ),
+    "precision of Lamb": (
+        "error",
+        "Lamb moves those by exactly zero",
+        """
+hidden = layers.Dense(8, dtype="«bfloat16¦mixed_bfloat16»")  # <-
+net(hidden, layers.Dense(1), optimizer="lamb").fit(x[:8], y[:8], 8)
 """,
     ),
     "precision of float16": (
@@ -214,6 +287,15 @@ counts = np.abs(x)
 counts[20, 0] = 0
 log = layers.Lambda(keras.ops.«log¦log1p», name="log")  # <-
 net(log).fit(counts, y, 16)
+""",
+    ),
+    "not_finite in train_on_batch": (
+        "error",
+        "The input already holds one, in row 5",
+        """
+model = net()
+for start in range(0, 640, 16):
+    model.train_on_batch(gappy[start : start + 16], y[start : start + 16])  # <-
 """,
     ),
     "not_finite gradient": (
@@ -292,6 +374,56 @@ with «tf.name_scope("nothing")¦strategy.scope()»:
 model.fit(x, y, 16)
 """,
     ),
+    "placement under MirroredStrategy": (
+        "error",
+        "only a TPUStrategy uses a TPU",
+        """
+chosen = «tf.distribute.MirroredStrategy()¦strategy»  # <-
+with chosen.scope():
+    net(optimizer="sgd").fit(x, y, 16)
+""",
+    ),
+    "placement of a part": (
+        "error",
+        "built outside the strategy's scope",
+        """
+with «tf.name_scope("nothing")¦strategy.scope()»:
+    base = keras.Sequential([keras.Input((4,)), layers.Dense(4)], name="base")  # <-
+with strategy.scope():
+    net(base, optimizer="sgd").fit(x, y, 16)
+""",
+    ),
+    "placement of train_on_batch": (
+        "warning",
+        "gives every replica the whole batch",
+        """
+with strategy.scope():
+    model = net(optimizer="sgd")
+model.«train_on_batch¦fit»(x[:16], y[:16])  # <-
+""",
+    ),
+    "clipping": (
+        "warning",
+        "each of the 8 replicas clips its own share",
+        """
+with strategy.scope():
+    model = net()
+    model.compile(keras.optimizers.SGD(«global_clipnorm=1¦»), LOSS)  # <-
+model.fit(x, y, 16)
+""",
+    ),
+    "uncompiled after unfreezing": (
+        "error",
+        "Compile again",
+        """
+with strategy.scope():
+    model = net(base := layers.Dense(4, trainable=False), optimizer="sgd")
+    model.fit(x, y, 16)
+    base.trainable = True
+    «¦model.compile("sgd", LOSS)»
+model.fit(x, y, 16)  # <-
+""",
+    ),
     "uncompiled fit": (
         "error",
         "which a TPU refuses",
@@ -368,12 +500,131 @@ model.evaluate(x[:, :«3¦4»], y)  # <-
 """,
     ),
 }
-CASES = {"jax": ON_JAX, "tensorflow": ON_TENSORFLOW}
+ON_BOTH = {
+    "out_of_range in a later call": (
+        "error",
+        "holds 3, and the classes run from 0 to 2",
+        """
+with scope():
+    model = net(optimizer="sgd")
+def train(labels, epochs):
+    model.fit(x, labels, 64, epochs=epochs)  # <-
+train(y, 1)
+train(y + «1¦0», 1000)
+""",
+    ),
+    "out_of_range among named labels": (
+        "error",
+        "The label 'genus' holds 3, and the classes run from 0 to 2",
+        """
+with scope():
+    inputs = keras.Input((4,))
+    heads = layers.Dense(100, name="species")(inputs), layers.Dense(3, name="genus")(inputs)
+    model = keras.Model(inputs, list(heads))
+    model.compile("sgd", {"species": LOSS, "genus": LOSS})
+model.fit(x, {"genus": y + «1¦0», "species": np.arange(640) % 100}, 16)  # <-
+""",
+    ),
+    "crash on unequal lengths": (
+        "error",
+        "unequal lengths (640, 632)",
+        """
+with scope():
+    net(optimizer="sgd").fit(x, y[:«632¦640»], 8)  # <-
+""",
+    ),
+    "crash on validation data of another width": (
+        "error",
+        "The validation data does not suit the model",
+        """
+with scope():
+    model = keras.Sequential([keras.Input((4,)), layers.Dense(3, name="last")], name="wide")
+    model.compile("sgd", LOSS)
+model.fit(x, y, 16, validation_data=(x[:, :«3¦4»], y))  # <-
+""",
+    ),
+    "precision of ids": (
+        "error",
+        "rounds those over 256",
+        """
+class Table(layers.Layer):
+    def build(self, shape):
+        self.rows = self.add_weight((1000, 4))
+    def call(self, ids):
+        return keras.ops.take(self.rows, keras.ops.cast(ids, "int32"), axis=0)
+with scope():
+    table = Table(name="table", dtype="mixed_bfloat16")  # <-
+    model = keras.Sequential([keras.Input((4,)«¦, dtype="int32"»), table, layers.Flatten()])
+    model.compile("sgd", LOSS)
+model.fit(random.integers(0, 1000, (64, 4)), y[:64], 16)
+""",
+    ),
+    "randomness": (
+        "warning",
+        "every step draws the same",
+        """
+class Noise(layers.Layer):
+    def __init__(self, name):
+        super().__init__(name=name)
+        self.seed = «7¦keras.random.SeedGenerator(7)»
+    def call(self, h):
+        return h + keras.random.normal(keras.ops.shape(h), seed=self.seed)
+with scope():
+    noise = Noise("noise")  # <-
+    net(noise, optimizer="sgd").fit(x, y, 16)
+""",
+    ),
+}
+CASES = {"jax": ON_BOTH | ON_JAX, "tensorflow": ON_BOTH | ON_TENSORFLOW}
+# These lie in the script and not in its model or data, or show only when a step runs.
+ONLY_IN_A_REHEARSAL = re.compile(
+    "not_finite|input_bound|placement (on|with|outside|under|of train)|in a (loop|jitted)"
+    "|uncompiled (loop|run$)|^recompiles$|in prediction|in evaluate|final save"
+)
+# In place of a rehearsal, each fit is given to preflight, and then takes one step if it can.
+WITH_PREFLIGHT = """
+import concurrent.futures, dataclasses, json, tpu_check
+
+def checked(model, x, y=None, batch_size=None, validation_data=None, fit=keras.Model.fit, **_):
+    data = x if y is None else (x, y)
+    options = {"validation_data": validation_data, "method": "estimate"}
+    with concurrent.futures.ThreadPoolExecutor(1) as outside:
+        run = outside.submit if keras.backend.backend() == "tensorflow" else None
+        check = lambda: tpu_check.preflight(model, "v5e-8", batch_size, data, **options)
+        report = run(check).result() if run else check()
+    for finding in report.findings:
+        print("FOUND", json.dumps(dataclasses.asdict(finding)))
+    if report.ok and any(not layer.trainable for layer in model.layers):
+        fit(model, x[:16], y[:16], 16, verbose=0)
+    model.history = keras.callbacks.History()
+    model.history.history = {"loss": [0] * _.get("epochs", 1)}
+    return model.history
+
+keras.Model.fit = checked
+"""
+LOGICAL_DEVICES = {
+    "jax": """
+import jax
+
+jax.config.update("jax_num_cpu_devices", 8)
+keras.distribution.set_distribution(distribution := keras.distribution.DataParallel())
+scope = distribution.scope
+""",
+    "tensorflow": """
+import tensorflow as tf
+
+halves = [tf.config.LogicalDeviceConfiguration()] * 2
+tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], halves)
+strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"], tf.distribute.ReductionToOneDevice())
+scope = strategy.scope
+""",
+}
 
 
-def script_of(backend, names, mended):
+def script_of(backend, names, mended, preflight=False):
     """The cases as one script, and the marked line of each."""
-    text, lines = OPENING.format(backend=backend) + CONNECT[backend] + CLOCK, {}
+    start = LOGICAL_DEVICES[backend] + WITH_PREFLIGHT if preflight else CONNECT[backend] + CLOCK
+    text, lines = OPENING.format(backend=backend) + start, {}
     for name in names:
         body = re.sub("«(.*?)¦(.*?)»", r"\2" if mended else r"\1", CASES[backend][name][2]) + "\n"
         first = text.count("\n") + 1

@@ -1,6 +1,7 @@
 """The estimate's arithmetic, against sums that can be done by hand, and its remedies."""
 
 import itertools
+import json
 import math
 from functools import partial
 
@@ -104,6 +105,40 @@ def test_loops_count_by_their_passes_and_keep_each_ones_activations():
     forward = 200 * 2 * 128 * 256 * 512
     assert long.flops == 2 * short.flops == 2.5 * forward  # The input needs no gradient.
     assert long.hbm_bytes - short.hbm_bytes > 100 * 4 * 128 * 128 * 4  # Four gates, at least.
+
+
+@both_backends
+def test_the_update_is_shared_among_the_steps_that_accumulate():
+    def seconds(steps):
+        optimizer = keras.optimizers.Adam(gradient_accumulation_steps=steps)
+        return preflight(partial(dense, 4, 2048, optimizer), "v5e-1", 8).estimated_step_seconds
+
+    two, four, many = map(seconds, (2, 4, 64))
+    assert many < 0.85 * two
+    assert (two - four) / (four - many) == pytest.approx(
+        (1 / 2 - 1 / 4) / (1 / 4 - 1 / 64), rel=0.01
+    )
+
+
+@both_backends
+def test_random_bits_take_time():
+    plain, dropping = (
+        preflight(stack((512, 128), layers.Dense(128), layers.Dropout(rate)), "v3-8", 1024)
+        for rate in (0, 0.1)
+    )
+    bits = 128 * 512 * 128 * 60 / (2 * 1024 * 0.94e9)
+    assert dropping.estimated_step_seconds - plain.estimated_step_seconds > bits
+
+
+@both_backends
+def test_the_hours_allow_for_a_call_only_where_fit_makes_one():
+    model, reports = dense(3, 1024), []
+    for model.steps_per_execution in (1, 100):
+        reports.append(preflight(model, "v5e-8", 1024, examples=1024 * 3600))
+    (low, often), (same_low, seldom) = (report.hours_range for report in reports)
+    assert low == same_low < reports[0].estimated_hours < seldom < often
+    assert 0.015 * 0.99 < often - seldom < 0.02
+    assert tpu_check.Report.from_dict(json.loads(json.dumps(reports[0].to_dict()))) == reports[0]
 
 
 @both_backends

@@ -62,6 +62,25 @@ def test_time_against_published_runs(published):
     assert statistics.median(errors) <= 0.20 and max(errors) <= 0.45
 
 
+@pytest.mark.jax
+@pytest.mark.parametrize("logged", subsets(runs.LOGGED[:2], runs.LOGGED[:8]))
+def test_time_and_hours_against_logged_runs(logged):
+    reports = {run: runs.estimate_logged(run) for run in logged}
+    assert all(report.ok for report in reports.values()), "Each of these really trained."
+    errors = [
+        abs(1000 * report.estimated_step_seconds / run.milliseconds - 1)
+        for run, report in reports.items()
+        if run.role != "hours only"
+    ]
+    assert statistics.median(errors) <= 0.15
+    ranges = {run: report.hours_range for run, report in reports.items()}
+    missed = [
+        run for run, (low, high) in ranges.items() if not low <= run.milliseconds / 1000 <= high
+    ]
+    assert len(missed) <= len(logged) // 8
+    assert all(high <= 2.5 * low for low, high in ranges.values())
+
+
 def zoo_memory():
     def memory(model, data, rows):
         return tpu_check.preflight(model, "v5e-8", rows, data, method="estimate").hbm_bytes

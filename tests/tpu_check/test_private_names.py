@@ -11,6 +11,7 @@ from unittest import mock
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 from conftest import BACKEND, ROOT, tiny_data, tiny_model
 from keras import layers
@@ -99,13 +100,14 @@ def test_a_rehearsal_names_the_loss_of_what_reads_data():
     from tensorflow_datasets.core.utils import gcs_utils
 
     x, y = tiny_data(10)
-    adapter = _internals.data_adapter(x, y, None, 4)
-    assert adapter.partial_batch_size == 2 and _internals.is_for_arrays(adapter)
-    with without(data_adapters, "ArrayDataAdapter"), names_the_loss_of("ArrayDataAdapter"):
-        _internals.is_for_arrays(adapter)
+    assert _internals.data_adapter((x, y, None), 4).num_batches == 3
+    column = pd.Series(y)
+    assert _internals.rows_as_numpy(column, slice(2, 5)).tolist() == y[2:5, None].tolist()
+    with without(array_slicing, "convert_to_sliceable"), names_the_loss_of("convert_to_sliceable"):
+        _internals.rows_as_numpy(column, slice(2, 5))
     assert len(_internals.validation_split((x, y), 0.2)[1][0]) == 2
     with without(data_adapters, "get_data_adapter"), names_the_loss_of("get_data_adapter"):
-        _internals.data_adapter(x, y, None, 4)
+        _internals.data_adapter((x, y, None), 4)
     name = "train_validation_split"
     with without(array_slicing, name), names_the_loss_of(name):
         _internals.validation_split((x, y), 0.2)

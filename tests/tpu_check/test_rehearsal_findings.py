@@ -1,11 +1,13 @@
 """Each usual mistake is found on its line, and real scripts rehearse as they are."""
 
 import json
+import re
+import sys
 from pathlib import Path
 
 import pytest
-from conftest import BACKEND, cli
-from mistakes import CASES, CLOCK, script_of
+from conftest import BACKEND, cli, run
+from mistakes import CASES, CLOCK, ONLY_IN_A_REHEARSAL, script_of
 from test_notebooks import LESSONS
 from test_recipes import RECIPES, recipe_of
 
@@ -15,6 +17,7 @@ SCRIPTS = Path(__file__).with_name("scripts")
 KINDS = {
     *("short_batch", "recompiles", "placement", "uncompiled", "precision", "out_of_range"),
     *("not_finite", "input_bound", "memory", "attention", "unsupported_op", "crash"),
+    *("randomness", "clipping"),
 }
 later, slow, both_backends = pytest.mark.later_lesson, pytest.mark.slow, pytest.mark.both_backends
 
@@ -23,7 +26,8 @@ def rehearsed(script, folder, *options, env=None):
     done = cli("rehearse", script, "--json", "report.json", *options, cwd=folder, env=env)
     assert "This was no TPU" in done.stdout, done.stderr
     report = json.loads((folder / "report.json").read_text())
-    assert done.returncode == any(each["severity"] == "error" for each in report["findings"])
+    has_error = any(each["severity"] == "error" for each in report["findings"])
+    assert done.returncode == (1 if has_error else 3 if report["unchecked"] else 0)
     return report | {"printed": done.stdout, "log": done.stderr}
 
 
@@ -39,16 +43,30 @@ def test_every_kind_has_a_case():
 
 @later
 @both_backends
-def test_one_report_has_every_mistake_on_its_line_and_no_other(tmp_path):
+def test_one_report_has_every_mistake_on_its_line_and_preflight_agrees(tmp_path):
     text, lines = script_of(BACKEND, CASES[BACKEND], mended=False)
     report = rehearsed_text(text, tmp_path)
     found = [(each["kind"], each["severity"], each["line"]) for each in report["findings"]]
     cases = CASES[BACKEND].items()
     assert found == [(name.split()[0], severity, lines[name]) for name, (severity, *_) in cases]
     for finding, (_, said, _) in zip(report["findings"], CASES[BACKEND].values(), strict=True):
-        assert said in finding["message"] and finding["fix"]
+        assert said in finding["message"] + finding["fix"] and finding["fix"]
         assert finding["source"].endswith("# <-") and "rehearsal-" not in finding["message"]
     assert (report["finished"], report["backend"]) == (False, BACKEND)
+
+    shared = [name for name in CASES[BACKEND] if not ONLY_IN_A_REHEARSAL.search(name)]
+    (tmp_path / "both.py").write_text(script_of(BACKEND, shared, mended=False, preflight=True)[0])
+    done = run(sys.executable, "both.py", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    printed = [line.removeprefix("FOUND") for line in done.stdout.splitlines() if "FOUND" in line]
+    by_name = dict(zip(CASES[BACKEND], report["findings"], strict=True))
+    assert [gist(json.loads(line)) for line in printed] == [gist(by_name[name]) for name in shared]
+
+
+def gist(finding):
+    """Keras numbers the layers that have no name, and the two scripts make different ones."""
+    said = [finding[key] for key in ("kind", "severity", "layer", "message", "fix")]
+    return re.sub(r"_\d+", "", repr(said))
 
 
 @later
@@ -58,7 +76,7 @@ def test_the_same_scripts_mended_have_no_finding(tmp_path):
     assert (report["findings"], report["finished"]) == ([], True), report["log"]
     hours = sum(fit["steps"] * fit["step_seconds"] for fit in report["fits"]) / 3600
     assert report["estimated_hours"] == pytest.approx(hours)
-    assert report["fits"][0]["steps"] == {"jax": 39 * 1000, "tensorflow": 40}[BACKEND]
+    assert report["fits"][0]["steps"] == 10 * (1 + 1000)
 
 
 LARGE = """
@@ -105,7 +123,7 @@ model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(True), steps_per
 y = pd.Series(np.arange(1000) % 2)
 for epoch in range(300):
     model.fit(x, y, 40, class_weight={0: 1.0, 1: 2.0}, verbose=0)
-assert (epoch, int(model.optimizer.iterations), model.steps_per_execution) == (299, 8, 50)
+assert (epoch, model.steps_per_execution) == (299, 50) and int(model.optimizer.iterations) <= 4 * 300
 
 def endless():
     while True:

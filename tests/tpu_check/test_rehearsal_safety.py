@@ -211,7 +211,7 @@ model.predict(x, batch_size=np.int32(8))
 """
 BREAKS_THE_REHEARSAL = """
 from tpu_check.rehearsal import review
-review.Review.check_batches = None
+review.Review.check_data = None
 model.evaluate(x, y)
 """
 

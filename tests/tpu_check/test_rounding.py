@@ -38,6 +38,15 @@ def test_a_product_and_its_gradients_equal_those_rounded_by_hand(seed):
     assert gap(of_b, by_hand(a).T @ by_hand(upstream)) < 1e-6
 
 
+@pytest.mark.parametrize(
+    "shapes", [((64, 64), (64,)), ((1, 64), (64, 64)), ((64,), (64,)), ((4, 9, 64), (4, 64, 1))]
+)
+def test_a_product_with_a_vector_is_not_rounded(shapes):
+    a, b = normal(*shapes)
+    with tpu_check.tpu_rounding():
+        assert gap(jax.numpy.matmul(a, b), a @ b) < 1e-5 < gap(by_hand(a) @ by_hand(b), a @ b)
+
+
 def test_so_do_a_convolution_and_its_gradients():
     images, kernel, upstream = normal((2, 3, 9, 9), (4, 3, 3, 3), (2, 4, 7, 7))
 

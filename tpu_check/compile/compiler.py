@@ -16,7 +16,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tpu_check.report import Finding
+from tpu_check.rules.finding import Finding
 from tpu_check.targets import Target
 
 if TYPE_CHECKING:

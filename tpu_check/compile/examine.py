@@ -6,7 +6,8 @@ from typing import Any
 
 from tpu_check.compile import compiler, hlo
 from tpu_check.estimate.tensors import notable_tensors
-from tpu_check.report import Finding, Report
+from tpu_check.report import Report
+from tpu_check.rules.finding import Finding
 from tpu_check.targets import Target
 from tpu_check.trace.lowered import Exported, Lowered, Marks
 
@@ -16,6 +17,7 @@ def with_compiled_memory(
 ) -> Report:
     """If the compiler gives no answer, the report gets a finding that says why, and no evidence."""
     try:
+        assert lowered.export
         exported = lowered.export()
         if isinstance(exported, Finding):
             return report.with_findings(exported)

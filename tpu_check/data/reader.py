@@ -1,180 +1,223 @@
-"""Reads a reader's data, in any form that `fit` takes, for its shapes, sizes and values."""
+"""Reads through data once, and keeps its sizes, its shapes and the few batches that matter."""
 
-import inspect
+import collections
+import contextlib
 import itertools
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import keras
 import numpy as np
 
-from tpu_check.data.specs import Spec, names_of
+from tpu_check import _internals
+from tpu_check.data.specs import at_largest, declared_specs, specs_of
 from tpu_check.errors import UsageError
-from tpu_check.report import Finding
 
-MOST_BATCHES, MOST_BYTES = 32, 2**28  # How much of a stream is read.
+SECONDS = 4  # For reading one data set.
+MOST_WITHOUT_END = 500  # Batches of a stream that repeats.
+NUMBERS_AT_ONCE = 2**24  # Of arrays that are searched for a NaN.
 
 
-@dataclass(frozen=True)
+@dataclass
 class Data:
-    specs: Any
-    batch_size: int | None = None  # Where the data has one of its own.
-    examples: int | None = None  # Of arrays, which `fit` cuts into batches.
-    samples: list[list[Any]] = field(default_factory=list)  # What was read, each batch flattened.
-    findings: list[Finding] = field(default_factory=list)
+    """Batches are numbered from 0, in the data's own order."""
 
-    def odd_batches(self, batch_size: int) -> list[int]:
-        """The sizes of the batches that are not like the others."""
-        if self.examples is not None:
-            return [rest] if (rest := self.examples % batch_size) else []
-        sizes = (len(sample[0]) for sample in self.samples)
-        return sorted({size for size in sizes if size != self.batch_size})
+    role: str = "training"
+    specs: Any = None  # Each tensor at the largest shape that was read.
+    declared: Any = None  # A tf.data.Dataset's own specs.
+    arrays: Any = None  # If the data is arrays, which `fit` cuts into batches.
+    is_endless: bool = False
+    count: int | None = None  # Of the batches in one pass, where that is known.
+    read: int = 0
+    has_last: bool = False
+    seconds: float | None = None  # To make one batch.
+    sizes: collections.Counter[int] = field(default_factory=collections.Counter)  # Of the batches.
+    shapes: set[tuple[tuple[int, ...], ...]] = field(default_factory=set)
+    to_run: dict[int, Any] = field(default_factory=dict)  # The first, the last, and one with a NaN.
+    extremes: dict[tuple[int, str], tuple[float, Any]] = field(default_factory=dict)
 
+    @property
+    def batch_size(self) -> int:
+        """The usual one, or 0 if nothing says."""
+        return max(self.sizes, key=lambda size: (self.sizes[size], size), default=0)
 
-def read_data(data: Any, model: Any, prefix: str = "") -> Data:
-    """`prefix` goes before the word for each tensor in a finding, as in "validation "."""
-    if isinstance(data, Data):
-        return data
-    # A KerasHub task tokenises inside fit(), on the host, before its step sees anything.
-    preprocess = model.preprocess_samples if getattr(model, "preprocessor", None) else None
-    if hasattr(data, "element_spec") and hasattr(data, "take"):
-        return _from_dataset(data.map(preprocess) if preprocess else data, prefix)
-    if isinstance(data, keras.utils.PyDataset):
-        count = data.num_batches
-        first = range(min(count or MOST_BATCHES, MOST_BATCHES))
-        batches = _first_batches(data[number] for number in first)
-        if count and len(batches) < count:
-            batches.append(data[count - 1])
-        return _from_batches(batches, prefix)
-    if inspect.isgeneratorfunction(data):
-        return _from_batches(_first_batches(data()), prefix)
-    if isinstance(data, Iterable) and not hasattr(data, "__getitem__"):
-        read = _from_batches(_first_batches(data), prefix)
-        if iter(data) is data:
-            message = f"{len(read.samples)} batches were taken from the {prefix}generator."
-            used_up = Finding(None, message, "Make a new one for fit.", "warning", limit=True)
-            return replace(read, findings=[*read.findings, used_up])
-        return read
-    if preprocess:
-        parts = data if isinstance(data, tuple) else (data,)
-        examples = len(next(iter(parts[0].values())) if isinstance(parts[0], dict) else parts[0])
-        tokenised = _as_arrays(preprocess(*(_first_rows(part) for part in parts)))
-        return Data(_specs_of(tokenised), examples=examples)
-    arrays = _as_arrays(data)
-    flat = keras.tree.flatten(arrays)
-    return Data(_specs_of(arrays), examples=len(flat[0]), samples=[flat])
+    @property
+    def examples(self) -> int:
+        return sum(size * count for size, count in self.sizes.items())
 
+    @property
+    def samples(self) -> list[list[Any]]:
+        """Flat batches that have, between them, each tensor's least and greatest value."""
+        batches = {id(batch): batch for _, batch in self.extremes.values()}.values()
+        return list(map(tensors_of, batches if self.arrays is None else [self.arrays]))
 
-def _first_rows(part: Any) -> Any:
-    if isinstance(part, dict):
-        return {name: _first_rows(column) for name, column in part.items()}
-    return part[:2]
+    def note(self, batch: Any) -> bool:
+        """Count a batch, and say whether its numbers are all finite."""
+        tensors, scores = tensors_of(batch), {}
+        self.read += 1
+        self.sizes[rows_of(batch)] += 1
+        self.shapes.add(tuple(tuple(each.shape) for each in tensors))
+        for index, each in enumerate(tensors):
+            if isinstance(each, np.ndarray) and each.size and each.dtype.kind in "iuf":
+                scores[index, "least"], scores[index, "most"] = (
+                    -float(each.min()),
+                    float(each.max()),
+                )
+        for name, score in scores.items():
+            if name not in self.extremes or score > self.extremes[name][0]:
+                self.extremes[name] = score, batch
+        return all(map(math.isfinite, scores.values()))
 
 
-def _as_arrays(part: Any) -> Any:
-    """A whole data set or one batch: their first axis is the examples either way."""
-    if isinstance(part, dict):
-        return {name: _as_arrays(column) for name, column in part.items()}
-    if isinstance(part, tuple) or (isinstance(part, list) and part and hasattr(part[0], "shape")):
-        return type(part)(map(_as_arrays, part))
-    if part is None:
-        return None
-    array = part if hasattr(part, "dtype") and hasattr(part, "shape") else np.asarray(part)
-    if not len(array.shape):
-        raise UsageError(
-            "data must be batches, as a tf.data.Dataset, a PyDataset or a generator, or else "
-            f"arrays as (x, y). It holds {part!r:.80}."
-        )
-    return array
+def tensors_of(batch: Any) -> list[Any]:
+    return [each for each in keras.tree.flatten(batch) if each is not None]
 
 
-def _specs_of(arrays: Any) -> Any:
-    def described(array: Any) -> Spec | None:
-        if array is None:
+def rows_of(batch: Any) -> int:
+    return int(tensors_of(batch)[0].shape[0])
+
+
+def are_arrays(source: Any) -> bool:
+    return all(hasattr(each, "shape") for each in tensors_of(source))
+
+
+def first_bad_row(tensor: Any) -> int | None:
+    """The first row that holds a NaN or an infinity."""
+    try:
+        if "float" not in keras.backend.standardize_dtype(tensor.dtype):
             return None
-        dtype = str(getattr(array.dtype, "name", array.dtype))
-        if dtype.startswith(("str", "bytes", "object")):
-            dtype = "string"
-        elif dtype.startswith("float"):  # fit() casts arrays, though not datasets.
-            dtype = keras.config.floatx()
-        return Spec((None, *array.shape[1:]), dtype)
-
-    return keras.tree.map_structure(described, arrays)
+        is_bad = ~np.isfinite(np.atleast_1d(np.asarray(tensor, "float32")))
+    except (AttributeError, TypeError, ValueError, NotImplementedError):  # It has no values.
+        return None
+    return int(np.argwhere(is_bad)[0][0]) if is_bad.any() else None
 
 
-def _first_batches(stream: Iterable[Any]) -> list[Any]:
-    batches, size = [], 0
-    for batch in itertools.islice(stream, MOST_BATCHES):
-        batches.append(batch)
-        size += sum(4 * math.prod(getattr(each, "shape", ())) for each in keras.tree.flatten(batch))
-        if size > MOST_BYTES and len(batches) > 1:
-            break
-    return batches
+def read_arrays(
+    arrays: Any, role: str, size: int, steps: int = 0, limit: int | None = None
+) -> Data:
+    """`steps` batches are kept to run, and `limit` is the most that the call would read."""
 
+    def cut(start: int, rows: int) -> Any:
+        part = slice(start, start + rows)
+        return keras.tree.map_structure(lambda each: _internals.rows_as_numpy(each, part), arrays)
 
-def _from_batches(batches: list[Any], prefix: str) -> Data:
-    if not batches:
-        raise UsageError(f"The {prefix}data has no batches. A generator may have been used up.")
-    batches = list(map(_as_arrays, batches))
-    samples = list(map(keras.tree.flatten, batches))
-    specs, findings = _with_shapes_seen(_specs_of(batches[0]), samples, prefix)
-    return Data(specs, len(samples[0][0]), samples=samples, findings=findings)
+    examples = min(each.shape[0] for each in tensors_of(arrays))
+    if not examples:
+        raise UsageError(f"The {role} data has no examples.")
+    data = Data(role, specs_of(cut(0, 1)), arrays=arrays, count=math.ceil(examples / size))
+    used = min(examples, limit * size) if limit else examples
+    data.read, data.has_last = math.ceil(used / size), True
+    data.sizes = +collections.Counter({size: used // size, used % size: int(used % size > 0)})
+    shapes = [spec.shape[1:] for spec in tensors_of(data.specs)]
+    data.shapes = {tuple((rows, *shape) for shape in shapes) for rows in data.sizes}
+    chosen = {*range(min(max(steps, 1), data.read)), data.read - 1}
 
-
-def _from_dataset(data: Any, prefix: str) -> Data:
-    def described(spec: Any) -> Spec:
-        shape = None if spec.shape.rank is None else tuple(spec.shape)
-        return Spec(shape, spec.dtype.name, type(spec).__name__.removesuffix("Spec"))
-
-    specs = keras.tree.map_structure(described, data.element_spec)
-    flat = keras.tree.flatten(specs)
-    shapes = [spec.shape for spec in flat if spec.shape is not None]
-    is_dense = all(spec.kind == "Tensor" for spec in flat)
-    batches = _first_batches(data.take(MOST_BATCHES)) if is_dense else []
-    samples = list(map(keras.tree.flatten, batches))
-    has_scalars = () in shapes or any(not each.shape.rank for one in samples[:1] for each in one)
-    if has_scalars or len({shape[0] for shape in shapes} - {None}) > 1:
-        raise UsageError(f"The {prefix}data is not batched. Add .batch(n, drop_remainder=True).")
-
-    declared = next((shape[0] for shape in shapes if shape[0]), None)
-    specs, findings = _with_shapes_seen(specs, samples, prefix)
-    if declared is None:
-        message = (
-            f"The {prefix}data does not promise whole batches. For a short one, a TPU must pad or "
-            "compile again, and some ops that read the batch's size then fail."
-        )
-        fix = "Batch with drop_remainder=True."
-        findings.append(Finding(None, message, fix, "warning", kind="short_batch"))
-    size = declared or (len(samples[0][0]) if samples else None)
-    return Data(specs, size, samples=samples, findings=findings)
-
-
-def _with_shapes_seen(
-    specs: Any, samples: list[list[Any]], prefix: str
-) -> tuple[Any, list[Finding]]:
-    """Each tensor at the largest shape that was read. Open shapes often never really vary."""
-    filled, findings = [], []
-    for index, name in enumerate(names_of(specs, prefix)):
-        spec = keras.tree.flatten(specs)[index]
-        if spec is None or not samples:
-            filled.append(spec)
+    stretch = max(NUMBERS_AT_ONCE // sum(map(math.prod, shapes)), 1)
+    deadline = time.perf_counter() + SECONDS
+    for start in range(0, examples if steps else 0, stretch):
+        rows = map(first_bad_row, tensors_of(cut(start, stretch)))
+        if bad := [start + row for row in rows if row is not None]:
+            chosen.add(min(bad) // size)
+        elif time.perf_counter() > deadline:
+            data.read = min(data.read, math.ceil((start + stretch) / size))
+        else:
             continue
-        seen = sorted({tuple(sample[index].shape[1:]) for sample in samples}, key=math.prod)
-        if len(seen) > 1:
-            message = (
-                f"{name} has {len(seen)} shapes in {len(samples)} batches, from {seen[0]} to "
-                f"{seen[-1]}, and a TPU compiles again for each. The largest was checked."
+        break
+    data.to_run = {number: cut(number * size, size) for number in sorted(chosen)}
+    return data
+
+
+def read_stream(
+    source: Any,
+    role: str,
+    steps: int = 0,
+    limit: int | None = None,
+    most: float = math.inf,
+    whole: bool = False,
+) -> Data:
+    """It stops after `most` batches or a few seconds, unless it must count the `whole` stream."""
+    data, is_tf_data = Data(role), hasattr(source, "element_spec")
+    if can_jump := isinstance(source, keras.utils.PyDataset):
+        data.count, data.is_endless = source.num_batches, source.num_batches is None
+    elif is_tf_data:
+        data.declared, cardinality = declared_specs(source, role), source.cardinality
+        count = int(cardinality() if callable(cardinality) else cardinality)
+        data.count, data.is_endless = count if count >= 0 else None, count == -1
+    if data.is_endless and not (whole and limit):
+        limit = min(limit or MOST_WITHOUT_END, MOST_WITHOUT_END)
+    seconds = math.inf if whole and not can_jump else SECONDS
+
+    waits, has_bad = [], False
+    with _batches_of(source, role) as batches:
+        began = asked = time.perf_counter()
+        for number, batch in enumerate(itertools.islice(batches, limit)):
+            waits.append(time.perf_counter() - asked)
+            is_bad = not data.note(batch)
+            if number < max(steps, 1) or (is_bad and not has_bad):
+                data.to_run[number] = batch
+            has_bad, asked = has_bad or is_bad, time.perf_counter()
+            is_enough = data.read >= most or (asked - began > seconds and data.read > 3)
+            if is_enough and data.read not in (data.count, limit):
+                break
+        else:
+            data.has_last = True
+    if not waits:
+        if data.declared is None or steps:
+            raise UsageError(f"The {role} data has no batches. A generator may have been used up.")
+        data.specs = data.declared
+        data.sizes.update({spec.shape[0] for spec in tensors_of(data.specs) if spec.shape} - {None})
+        return data
+
+    data.seconds = _usual(waits)
+    if data.has_last:
+        data.to_run[number] = batch
+        data.count = data.count if data.read == limit else data.read
+    elif can_jump and data.count:
+        number = min(data.count, limit or data.count) - 1
+        data.sizes[data.batch_size] += number - data.read
+        data.to_run[number], data.has_last = _on_host(source[number], role), True
+        data.note(data.to_run[number])
+    if is_tf_data and steps and data.has_last and data.read != limit:
+        again = read_stream(source, role, most=50)  # A cache speeds up every pass after the first.
+        data.seconds = min(data.seconds or 0, again.seconds or 0)
+    data.specs = at_largest(data.declared or specs_of(data.to_run[0]), data.shapes)
+    return data
+
+
+def _usual(waits: list[float]) -> float | None:
+    """The mean wait, but for the first, which includes start-up, and one hiccup."""
+    kept = sorted(waits[1:])[:-1]
+    return sum(kept) / len(kept) if kept else None
+
+
+@contextlib.contextmanager
+def _batches_of(source: Any, role: str) -> Iterator[Iterator[Any]]:
+    with contextlib.ExitStack() as undo:
+        if isinstance(source, keras.utils.PyDataset) and source.workers > 1:
+            adapter = _internals.data_adapter((source, None, None), None)
+            adapter.on_epoch_begin()  # It starts the workers.
+            undo.callback(adapter.on_epoch_end)
+            source = adapter.get_numpy_iterator()
+        elif isinstance(source, keras.utils.PyDataset):
+            numbers = itertools.islice(itertools.count(), source.num_batches)
+            source = map(source.__getitem__, numbers)
+        yield (_on_host(batch, role) for batch in source)
+
+
+def _on_host(batch: Any, role: str) -> Any:
+    def whole(part: Any) -> Any:
+        if isinstance(getattr(part, "values", None), tuple):  # A share for each replica.
+            part = sys.modules["tensorflow"].concat(part.values, axis=0)
+        if getattr(part, "shape", ()) == () and part is not None:
+            raise UsageError(
+                f"The {role} data is not batched. Each item must hold arrays whose first axis is "
+                "the examples. In tf.data, add .batch(n, drop_remainder=True)."
             )
-            fix = "Pad or resize every example to one shape."
-            findings.append(Finding(None, message, fix, kind="recompiles"))
-        elif not spec.is_static:
-            message = (
-                f"{name} has an open shape. It was checked as {seen[0]}, which the first "
-                f"{len(samples)} batches have. Another would compile again."
-            )
-            fix = "Declare it with tf.ensure_shape."
-            findings.append(Finding(None, message, fix, "warning", kind="recompiles"))
-        filled.append(replace(spec, shape=(None, *seen[-1])))
-    return keras.tree.pack_sequence_as(specs, filled), findings
+        is_dense = hasattr(part, "__array__") and not hasattr(part, "row_splits")
+        return np.asarray(part) if is_dense else part
+
+    return keras.tree.lists_to_tuples(keras.tree.map_structure(whole, batch))

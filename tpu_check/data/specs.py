@@ -1,5 +1,6 @@
-"""The shapes and types of the batches that `fit` would feed, and what a TPU would object to."""
+"""The shapes and types of the batches that `fit` would feed."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -7,10 +8,8 @@ import keras
 
 from tpu_check import _internals
 from tpu_check.errors import UsageError
-from tpu_check.report import Finding
 
 ASK_FOR_DATA = "Pass data=, a batched dataset or arrays, to preflight in Python."
-USUAL_TYPES = {"float32", "bfloat16", "int32", "int64", "int8", "uint8", "uint32", "bool"}
 
 
 @dataclass(frozen=True)
@@ -59,40 +58,61 @@ def specs_from_model(model: Any) -> tuple[Any, Any]:
     return specs, labels
 
 
-def names_of(specs: Any, prefix: str = "") -> list[str]:
-    """What to call each tensor of a batch, such as "The input 'age'"."""
-    names = []
-    for path, _ in keras.tree.flatten_with_path(specs):
-        role = "input"
-        if isinstance(specs, tuple | list) and len(specs) <= 3:
-            role, path = ("input", "label", "weight")[path[0]], path[1:]
-        where = "/".join(str(step + 1 if isinstance(step, int) else repr(step)) for step in path)
-        names.append(f"The {prefix}{role} {where}".strip())
-    return names
+def specs_of(batch: Any) -> Any:
+    def described(array: Any) -> Spec | None:
+        if array is None:
+            return None
+        dtype = str(getattr(array.dtype, "name", array.dtype))
+        if dtype.startswith(("str", "bytes", "object")):
+            dtype = "string"
+        elif dtype.startswith("float"):  # fit() casts arrays, though not datasets.
+            dtype = keras.config.floatx()
+        return Spec((None, *array.shape[1:]), dtype)
+
+    return keras.tree.map_structure(described, batch)
 
 
-def check_specs(specs: Any, prefix: str = "") -> list[Finding]:
-    findings = []
-    for name, spec in zip(names_of(specs, prefix), keras.tree.flatten(specs), strict=True):
-        severity, is_our_limit, kind = "error", False, "unsupported_op"
-        if spec is None:
-            continue
+def declared_specs(dataset: Any, role: str) -> Any:
+    """Those of a tf.data.Dataset. One that is already spread over the replicas has none."""
+
+    def described(spec: Any) -> Spec:
+        shape = None if spec.shape.rank is None else tuple(spec.shape)
+        return Spec(shape, spec.dtype.name, type(spec).__name__.removesuffix("Spec"))
+
+    if not hasattr(dataset, "take"):
+        return None
+    specs = keras.tree.map_structure(described, dataset.element_spec, none_is_leaf=False)
+    shapes = [spec.shape for spec in keras.tree.flatten(specs) if spec and spec.shape is not None]
+    if () in shapes or len({shape[0] for shape in shapes} - {None}) > 1:
+        raise UsageError(f"The {role} data is not batched. Add .batch(n, drop_remainder=True).")
+    return specs
+
+
+def at_largest(specs: Any, seen: set[tuple[tuple[int, ...], ...]]) -> Any:
+    """Each tensor at the largest shape that was read. Open shapes often never really vary."""
+    shapes = zip(*seen, strict=True)
+
+    def filled(spec: Spec) -> Spec:
+        lengths = [shape[1:] for shape in next(shapes)]
         if spec.kind != "Tensor":
-            message = f"{name} is a {spec.kind}; a TPU takes dense ones."
-            fix = "Pad it to a fixed size in tf.data."
-        elif not spec.is_static:  # No fault: XLA compiles for the shape that each batch has.
-            message = f"{name} has the unknown shape {spec.shape}, so there is no step to check."
-            fix, is_our_limit = ASK_FOR_DATA, True
-        elif spec.dtype == "string":
-            message = f"{name} holds strings, and a TPU has no string type."
-            fix = "Tokenise or decode first, in tf.data, and give the model numbers."
-        elif spec.dtype not in USUAL_TYPES:
-            message = f"{name} is {spec.dtype}, which a TPU has to convert or emulate."
-            fix, severity, kind = "Cast it to float32 or int32 in tf.data.", "warning", "precision"
-        else:
-            continue
-        findings.append(Finding(None, message, fix, severity, is_our_limit, kind=kind))
-    return findings
+            return spec
+        return replace(spec, shape=(None, *max(lengths, key=math.prod)))
+
+    return keras.tree.pack_sequence_as(
+        specs, [each and filled(each) for each in keras.tree.flatten(specs)]
+    )
+
+
+def names_of(batch: Any, role: str = "training") -> list[str]:
+    """What to call each tensor of a batch, such as "The validation input 'age'"."""
+    names, prefix = [], "" if role == "training" else f"{role} "
+    for path, tensor in keras.tree.flatten_with_path(batch):
+        part = "input"
+        if isinstance(batch, tuple | list) and len(batch) <= 3:
+            part, path = ("input", "label", "weight")[path[0]], path[1:]
+        where = "/".join(str(step + 1 if isinstance(step, int) else repr(step)) for step in path)
+        names += [f"The {prefix}{part} {where}".strip()] * (tensor is not None)
+    return names
 
 
 def with_batch(specs: Any, size: int) -> Any:

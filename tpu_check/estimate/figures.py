@@ -7,7 +7,8 @@ from tpu_check.estimate.memory import estimate_memory, stored_arrays
 from tpu_check.estimate.speed import collectives_of, estimate_speed
 from tpu_check.estimate.step import Step
 from tpu_check.estimate.tensors import notable_tensors
-from tpu_check.report import Finding, Report
+from tpu_check.report import Report
+from tpu_check.rules.finding import Finding
 from tpu_check.targets import Target
 from tpu_check.trace.layouts import Footprint
 from tpu_check.trace.lowered import Lowered
@@ -40,7 +41,10 @@ def with_speed(
     if lowered.traced.whole_slice:
         collectives = collectives_of(step)
     elif held and target.replicas > 1:  # TensorFlow's replicas share nothing but their gradients.
-        collectives = [Collective("all-reduce", held.gradients, target.replicas)]
+        updates = 1 / (held.model.optimizer.gradient_accumulation_steps or 1)
+        collectives = [Collective("all-reduce", held.gradients, target.replicas, updates)]
+    elif lowered.traced.summed_bytes and target.replicas > 1:
+        collectives = [Collective("all-reduce", lowered.traced.summed_bytes, target.replicas)]
     else:
         collectives = []
     speed, chip = estimate_speed(step, target, collectives), target.chip

@@ -12,7 +12,7 @@ class Collective(NamedTuple):
     kind: str
     bytes: int  # Of the whole array that is gathered or reduced.
     members: int  # Replicas in each group.
-    times: int = 1
+    times: float = 1
     overlaps: bool = False  # Whether the program computes something else meanwhile.
 
 

@@ -32,11 +32,11 @@ _AT_REST = ("parameter", "view")
 
 @dataclass(eq=False, slots=True)
 class Op:
-    """One array of the step. Beside XLA's own kinds there are four of ours.
+    """One array of the step. Beside XLA's own kinds there are five of ours.
 
     A `gate` makes its operands exist together, a `view` is its operand once the gate `after` has
     passed, and a `carry` is a loop's state, which each pass overwrites with `feedback`. An `either`
-    is the result of one of several branches.
+    is the result of one of several branches, and a `local` is one device's piece of its operand.
     """
 
     kind: str
@@ -222,6 +222,10 @@ class _Writer:
                 return operands[0][int(said.attribute("index"))]
             case "copy" | "set-dimension-size":
                 return operands[0]
+            case "custom-call" if 'target="xla.sdy.GlobalToLocalShape' in line.attributes:
+                pieces = zip(_arrays(line.result), operands, strict=True)
+                made = [self.add(Op("local", *array, [whole])) for array, whole in pieces]
+                return made if line.result.startswith("(") else made[0]
             case "custom-call" if re.search(r'target="(Sharding|xla\.sdy)', line.attributes):
                 return operands if line.result.startswith("(") else operands[0]
             case "call":

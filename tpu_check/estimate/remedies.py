@@ -8,7 +8,8 @@ from typing import Any
 from tpu_check import _internals
 from tpu_check.estimate.memory import NO_CHANGES, Changes, Memory, estimate_memory
 from tpu_check.estimate.step import Step
-from tpu_check.report import Finding, Remedy, Report, size_text
+from tpu_check.report import Remedy, Report, size_text
+from tpu_check.rules.finding import Finding
 from tpu_check.targets import Target
 from tpu_check.trace.layouts import Footprint
 

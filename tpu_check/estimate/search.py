@@ -1,11 +1,37 @@
 """Finds the largest batch that fits, in few compiles."""
 
 from collections.abc import Callable
+from dataclasses import replace
+
+from tpu_check.report import Report
+from tpu_check.rules.finding import Finding
 
 STEP = 8  # Per-core batches worth having are multiples of this.
 CLOSE_ENOUGH = 0.05
 MOST_PROBES = 8
 LARGEST = 2**20
+
+
+def with_largest_batch(
+    report: Report, judge_rows: Callable[[int], Report], own_rows: int, shares: int
+) -> Report:
+    unanswered: list[tuple[int, Finding]] = []
+
+    def memory_at(rows: int) -> int | None:
+        trial = report if rows == own_rows else judge_rows(rows)
+        if trial is not report:
+            unanswered.extend((rows * shares, each) for each in trial.findings if each.limit)
+        # An estimate's batch must have room to spare, or it would be too close to call.
+        return trial.hbm_range_bytes[1] if trial.hbm_range_bytes else trial.hbm_bytes
+
+    largest = largest_batch(memory_at, report.hbm_limit_bytes, own_rows) * shares
+    for size, finding in unanswered[:1]:
+        message = (
+            f"A batch of {size:,} got no answer, so a larger batch than the one found may fit. "
+            f"{finding.message}"
+        )
+        report = report.with_findings(replace(finding, message=message, severity="warning"))
+    return replace(report, max_batch_size=largest)
 
 
 def largest_batch(memory_at: Callable[[int], int | None], limit: int, start: int) -> int:

@@ -124,8 +124,8 @@ def _mesh_axes(split: Split) -> set[str]:
 
 def _labelled(op: Op) -> list[tuple[Op, Labels]]:
     """The result and the operands, each with a label for every axis."""
-    if op.kind == "gate":
-        return [(op, [])]
+    if op.kind in ("gate", "local"):
+        return [(op, [None] * len(op.shape))]
     operands = [*op.operands, op.feedback] if op.feedback else op.operands
     result: Labels = range(len(op.shape))
     if op.kind in _RULES:

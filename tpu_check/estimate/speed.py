@@ -21,7 +21,9 @@ DEPTHWISE_FLOPS_A_CYCLE = 512  # On each core. Such a convolution has no use for
 PASSES = {"high": 3, "highest": 6}  # Through the matrix unit, for more digits than bfloat16 has.
 # Instructions of the vector unit for each number. Any other op takes one.
 INSTRUCTIONS = {
-    **dict.fromkeys(("broadcast", "reshape", "transpose", "slice", "constant", "view", "either"), 0),
+    **dict.fromkeys(
+        ("broadcast", "reshape", "transpose", "slice", "constant", "view", "either", "local"), 0
+    ),
     **dict.fromkeys(("exponential", "log", "tanh", "logistic", "divide", "sqrt", "rsqrt"), 4),
     "rng-bit-generator": 60,  # Threefry, which JAX writes out, takes 120 for two numbers.
 }
@@ -58,7 +60,9 @@ def estimate_speed(step: Step, target: Target, collectives: list[Collective]) ->
         times = (kernel.product or kernel.op).times
         flops += times * work
         moved += times * traffic
-        computing += times * max(arithmetic, waiting, _on_vector_unit(step, kernel, chip), KERNEL_SECONDS)
+        computing += times * max(
+            arithmetic, waiting, _on_vector_unit(step, kernel, chip), KERNEL_SECONDS
+        )
 
     exchanging = {True: 0.0, False: 0.0}
     for each in collectives:
@@ -80,17 +84,26 @@ def collectives_of(step: Step) -> list[Collective]:
         else:
             overlaps = each.kind != "all-reduce"
             collectives.append(Collective(each.kind, size, members, each.user.times, overlaps))
-    return collectives + [Collective("all-reduce", size, n) for n, size in merged.items()]
+    for op in step.program.ops:
+        if op.kind == "all-reduce":  # Only pmap and shard_map write their own.
+            merged[len(op.attribute("replica_groups").split(","))] += int(step.bytes_of(op))
+    return collectives + [
+        Collective("all-reduce", size, n, step.steps) for n, size in merged.items()
+    ]
 
 
 def _on_vector_unit(step: Step, kernel: Kernel, chip: Chip) -> float:
-    """The seconds of a kernel's element-wise arithmetic, of which random bits have by far the most."""
+    """The seconds of a kernel's element-wise arithmetic. Random bits have by far the most."""
     counts = Counter[tuple[int, ...]]()
     for op in kernel.fused:
         counts[op.shape] += INSTRUCTIONS.get(op.kind, 1)
     sample = {op.shape: op for op in kernel.fused if op.kind not in ("broadcast", "iota")}
     work = sum(counts[shape] * math.prod(step.shape_of(op)) for shape, op in sample.items())
-    return 0.0 if kernel.overwrites else work / (LANES * SUBLANES * chip.vector_alus * chip.cores * chip.clock_hz)
+    return (
+        0.0
+        if kernel.overwrites
+        else work / (LANES * SUBLANES * chip.vector_alus * chip.cores * chip.clock_hz)
+    )
 
 
 def _bytes_written(step: Step, kernel: Kernel) -> float:

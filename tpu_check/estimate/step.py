@@ -24,6 +24,7 @@ class Step:
     sharding: Sharding
     mesh: Mapping[str, float]
     tile_axes: Mapping[tuple[int, ...], tuple[int, ...]]  # For the shapes that have no choice.
+    steps: int = 1  # Of training, in a program that loops over several batches.
 
     def shape_of(self, op: Op, split: Split | None = None) -> tuple[int, ...]:
         return local_shape(op.shape, self.sharding.of(op) if split is None else split, self.mesh)
@@ -59,20 +60,23 @@ class Step:
     def fully_sharded(self, replicas: int) -> "Step":
         """The same step under `layout="fsdp"`."""
         axes = [longest_axis(op.shape, replicas) for op in self.state]
-        sharding = _sharding(self.program, self.batch, list(AXES), self.state, axes)
+        sharding = _sharding(
+            self.program, self.batch, [[list(AXES)]] * len(self.batch), self.state, axes
+        )
         return replace(self, sharding=sharding).on_replicas(replicas, self.batch_size)
 
 
 def lay_out(traced: Traced) -> Step:
     program = read_program(traced.hlo)
-    batch = program.parameters[traced.batch]
+    batch = [program.parameters[number] for number in traced.batch]
     state = [op for op in program.parameters if op not in batch]
     axes = traced.state_axes or [[]] * len(state)
-    sharding = _sharding(program, batch, traced.batch_axes, state, axes)
+    splits = traced.batch_splits or [[traced.batch_axes]] * len(batch)
+    sharding = _sharding(program, batch, splits, state, axes)
     # One replica's step stands for a slice's whose batch is as many times as large.
     rows = 1 if traced.whole_slice else 1 / math.prod(traced.mesh.values())
     mesh = {**traced.mesh, ROWS: rows}
-    kernels = plan_kernels(program, state)
+    kernels = plan_kernels(program, state if traced.in_place else [])
     return Step(program, batch, state, kernels, sharding, mesh, _tile_axes(program))
 
 
@@ -87,13 +91,16 @@ def _tile_axes(program: Program) -> dict[tuple[int, ...], tuple[int, ...]]:
 
 
 def _sharding(
-    program: Program, batch: list[Op], batch_axes: list[str], state: list[Op], axes: list[Axes]
+    program: Program, batch: list[Op], splits: list[Axes], state: list[Op], axes: list[Axes]
 ) -> Sharding:
     def named(axis: str | list[str] | None) -> tuple[str, ...]:
         return (axis,) if isinstance(axis, str) else tuple(axis or ())
 
-    given: dict[Op, Split] = {op: [(ROWS, *batch_axes)] for op in batch}
-    given |= {op: list(map(named, each)) for op, each in zip(state, axes, strict=True)}
+    arrays = zip((*batch, *state), (*splits, *axes), strict=True)
+    given: dict[Op, Split] = {op: list(map(named, each)) for op, each in arrays}
+    for split in (given[op] for op in batch if any(given[op])):
+        rows = next(axis for axis, names in enumerate(split) if names)
+        split[rows] = (ROWS, *split[rows])
     return Sharding(program, given)
 
 

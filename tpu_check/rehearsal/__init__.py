@@ -10,7 +10,8 @@
 | `stage` | What every part shares: the slice, the script's lines and the findings |
 | `shadow`, `writers` | Send what the script writes to scratch space, so that it can go on |
 | `on_jax`, `on_tensorflow` | Put logical devices in the TPU's place |
-| `on_keras`, `calls`, `scan`, `feed` | Cut `fit`, `evaluate` and `predict` to a few batches |
-| `review`, `not_finite` | Judge those calls, with preflight |
-| `loops`, `steps` | Cut and judge a training loop of the script's own |
+| `on_keras`, `calls`, `feed` | Cut `fit` and its kin to a few batches |
+| `review`, `not_finite` | Judge those calls, by preflight's rules |
+| `loops`, `steps` | Cut a training loop of the script's own |
+| `own_jax`, `own_tensorflow` | Find the program and the batches of that loop's step |
 """

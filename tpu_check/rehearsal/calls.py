@@ -1,4 +1,4 @@
-"""`fit`, `evaluate` and `predict`, each judged and then run on a few of its batches."""
+"""`fit`, `train_on_batch`, `evaluate` and `predict`, each judged and then run on a few batches."""
 
 import collections
 import contextlib
@@ -11,14 +11,22 @@ import keras
 import numpy as np
 
 from tpu_check import _internals
+from tpu_check.data.reader import Data, are_arrays, read_arrays, read_stream, rows_of
 from tpu_check.rehearsal.feed import feed, rounded_up
 from tpu_check.rehearsal.not_finite import Watch, check_results
 from tpu_check.rehearsal.review import Review
-from tpu_check.rehearsal.scan import Scan, rows_of, scan
+from tpu_check.rules.finding import Finding, error
+from tpu_check.rules.training import COMPILE_AGAIN, built_too_early
 
 Options = dict[str, Any]  # Every argument of the call, by name.
 Run = Callable[..., Any]  # Keras's own method, bound to the model.
 MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+KERAS_BATCH = 32
+NO_END = error(
+    "crash",
+    "The training data has no end, so the first epoch would never finish.",
+    "Pass steps_per_epoch.",
+)
 
 
 class Calls:
@@ -26,6 +34,54 @@ class Calls:
         self.review, self.stage = review, review.stage
         self._cannot_run: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
         self._trained: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._scores: dict[object, Any] = {}  # The latest from train_on_batch.
+        self._has_diverged = False  # After that, every later batch would seem to be at fault.
+
+    def _judge(
+        self, model: Any, datasets: list[Data], shares: int, steps: int | None, steps_in_a_call: int
+    ) -> set[str | None]:
+        """Check and count one call that trains, and return the kinds of error that it has."""
+        review = self.review
+        review.check_place(model, datasets[0], shares)
+        examined = review.examine_model(model, datasets, shares)
+        found = [
+            each for data in datasets for each in review.check_data(model, data, shares, examined)
+        ]
+        review.record(examined, datasets[0], found, steps, steps and steps / steps_in_a_call)
+        self._trained.add(model)
+        self._cannot_run.pop(model, None)
+        if (examined.report.hbm_bytes or 0) * self.stage.replicas > MEMORY:
+            self._cannot_run[model] = "since its replicas would not fit in this machine's memory"
+        errors = [each for each in (*found, *examined.report.findings) if each.severity == "error"]
+        if any(map(self._stops_keras, errors)):
+            self._cannot_run[model] = "because of its errors"
+        return {each.kind for each in errors}
+
+    def _stops_keras(self, finding: Finding) -> bool:
+        # JAX computes on with an index that is out of range, and TensorFlow's CPU refuses it.
+        fatal = ["unsupported_op", "crash", "placement"] + ["out_of_range"] * (
+            not self.review.on_jax
+        )
+        return finding.kind in fatal or finding == COMPILE_AGAIN or "into NaN" in finding.message
+
+    def train_on_batch(self, model: Any, run: Run, options: Options) -> Any:
+        parts = options["x"], options["y"], options["sample_weight"]
+        data = tuple(part if are_arrays(part) else np.asarray(part) for part in parts)
+        batch = self._read("training", data, rows_of(data), None)
+        shares = self.review.shares(model) if self.review.on_jax else 1
+        errors = self._judge(model, [batch], shares, 1, 1)
+        self.stage.count_step()
+        if not self._can_run(model):
+            return _zero_scores(model, options)
+        key = id(model), options["return_dict"], *batch.shapes
+        is_finite = Data().note(batch.to_run[0])
+        if not (self.stage.is_skimming and key in self._scores and is_finite):
+            arrays = {name: part for name, part in feed(batch, shares).items() if name in options}
+            with self._running(model):
+                self._scores[key] = run(**options | arrays)
+            if "out_of_range" not in errors and not self._has_diverged:
+                self._has_diverged = check_results(self.stage, _loss_in(self._scores[key]), batch)
+        return self._scores[key]
 
     def fit(self, model: Any, run: Run, options: Options) -> Any:
         stage, review = self.stage, self.review
@@ -33,31 +89,20 @@ class Calls:
         data, held_out = _split(options)
         per_epoch = options["steps_per_epoch"]
         limit = per_epoch and per_epoch * max(len(epochs), 1)
-        training = self._scan(model, "training", data, options["batch_size"], limit)
+        training = self._read("training", data, options["batch_size"], limit)
         size = options["validation_batch_size"] or options["batch_size"]
-        validation = held_out and self._scan(
-            model, "validation", held_out, size, options["validation_steps"]
+        validation = held_out and self._read(
+            "validation", held_out, size, options["validation_steps"]
         )
         if training.is_endless and not per_epoch:
-            message = "The training data has no end, so the first epoch would never finish."
-            stage.find("crash", message, "Pass steps_per_epoch.")
-        review.check_training_place(model)
-        review.check_compiled(model)
-        report = review.preflight(model, training, validation)
-        review.record(training, report, (per_epoch or training.count or 0) * len(epochs) or None)
-        stage.count_round()
-        self._trained.add(model)
-
-        errors = (
-            {each.kind for each in report.findings if each.severity == "error"} if report else set()
+            stage.find(NO_END)
+        per_epoch = per_epoch or training.count
+        datasets = [training, validation] if validation else [training]
+        steps = per_epoch and per_epoch * len(epochs)
+        errors = self._judge(
+            model, datasets, review.shares(model), steps, model.steps_per_execution
         )
-        # JAX computes on with an index that is out of range, and TensorFlow's CPU refuses it.
-        if "unsupported_op" in errors or ("out_of_range" in errors and not review.on_jax):
-            self._cannot_run[model] = "because of its errors"
-        elif report and (report.hbm_bytes or 0) * stage.replicas > MEMORY:
-            self._cannot_run[model] = "since its replicas would not fit in this machine's memory"
-        else:
-            self._cannot_run.pop(model, None)
+        stage.count_round()
         if not self._can_run(model):
             model.history = keras.callbacks.History()
             model.history.history = collections.defaultdict(lambda: [0.0] * len(epochs))
@@ -81,7 +126,7 @@ class Calls:
         with self._running(model):
             history = run(**options)
         if validation and "out_of_range" not in errors:
-            check_results(stage, history.history.get("val_loss", []), validation, "validation")
+            check_results(stage, history.history.get("val_loss", []), validation)
         # The script may plot its history against the epochs that it asked for.
         history.epoch = list(epochs)
         history.history = {name: each[-1:] * len(epochs) for name, each in history.history.items()}
@@ -89,21 +134,19 @@ class Calls:
 
     def evaluate(self, model: Any, run: Run, options: Options) -> Any:
         data = options["x"], options["y"], options["sample_weight"]
-        found = self._scan(model, "test", data, options["batch_size"], options["steps"])
+        found = self._read_and_check(model, "test", data, options["batch_size"], options["steps"])
         if not self._can_run(model):
-            count = 1 + len(list(filter(None, keras.tree.flatten(_internals.given_metrics(model)))))
-            if options["return_dict"]:
-                return collections.defaultdict(float, loss=0.0)
-            return [0.0] * count if count > 1 else 0.0
+            return _zero_scores(model, options)
         with self._running(model):
             scores = run(**options | feed(found, self.review.shares(model)) | {"steps": None})
-        loss = scores.get("loss", 0) if isinstance(scores, dict) else keras.tree.flatten(scores)[:1]
-        check_results(self.stage, loss, found, "test")
+        check_results(self.stage, _loss_in(scores), found)
         return scores
 
     def predict(self, model: Any, run: Run, options: Options) -> Any:
         data = options["x"], None, None
-        found = self._scan(model, "prediction", data, options["batch_size"], options["steps"])
+        found = self._read_and_check(
+            model, "prediction", data, options["batch_size"], options["steps"]
+        )
         if not self._can_run(model):
             return _zeros_like_outputs(model, found)
         shares, start = self.review.shares(model), 0
@@ -112,7 +155,7 @@ class Calls:
             outputs = run(
                 **options | {"x": cut["x"], "batch_size": cut["batch_size"], "steps": None}
             )
-        check_results(self.stage, outputs, found, "prediction")
+        check_results(self.stage, outputs, found)
         # The rows that were computed stand in for the others, so that the result has its real size.
         real_rows: list[int] = []
         for rows in map(rows_of, found.to_run.values()):
@@ -122,10 +165,30 @@ class Calls:
         is_exact = start == len(real_rows) == found.examples
         return outputs if is_exact else keras.tree.map_structure(lambda each: each[chosen], outputs)
 
-    def _scan(self, model: Any, role: str, data: Any, batch_size: Any, limit: Any) -> Scan:
-        found = scan(data, batch_size, self.stage.steps, limit, whole=role == "prediction")
-        self.review.check_batches(model, found, role)
-        self.review.is_misplaced(model)
+    def _read(self, role: str, data: Any, batch_size: int | None, limit: int | None) -> Data:
+        x, steps = data[0], max(self.stage.steps, 1)
+        if are_arrays(data):
+            arrays = keras.utils.pack_x_y_sample_weight(*data)
+            return read_arrays(arrays, role, batch_size or KERAS_BATCH, steps, limit)
+        adapter = _internals.data_adapter(data, batch_size)  # It refuses whatever Keras would.
+        is_known = hasattr(x, "element_spec") or isinstance(x, keras.utils.PyDataset)
+        source = x if is_known else adapter.get_numpy_iterator()
+        found = read_stream(source, role, steps, limit, whole=role == "prediction")
+        found.count = found.count or adapter.num_batches
+        return found
+
+    def _read_and_check(
+        self, model: Any, role: str, data: Any, batch_size: Any, limit: Any
+    ) -> Data:
+        found, review = self._read(role, data, batch_size, limit), self.review
+        faults = review.check_data(model, found, review.shares(model))
+        if any(
+            map(
+                self._stops_keras,
+                faults + review.adopt(built_too_early(model) if review.on_jax else [], model),
+            )
+        ):
+            self._cannot_run[model] = "because of its errors"
         return found
 
     def _can_run(self, model: Any) -> bool:
@@ -137,11 +200,6 @@ class Calls:
     def _running(self, model: Any) -> Iterator[None]:
         """Go on in spite of the mistakes that have been reported."""
         with contextlib.ExitStack() as undo:
-            if self.review.is_misplaced(model):
-                undo.callback(
-                    keras.distribution.set_distribution, keras.distribution.distribution()
-                )
-                keras.distribution.set_distribution(None)
             changes: Options = {"steps_per_execution": 1}
             if not self.review.on_jax:  # Logical replicas cannot be compiled, or run eagerly.
                 changes |= {"jit_compile": False, "run_eagerly": False}
@@ -158,8 +216,7 @@ class Calls:
 
         with attention.watching() as findings:
             yield
-        for finding in findings:
-            self.stage.adopt(finding, self.review.place_of(model, finding.layer))
+        self.review.adopt(findings, model)
 
 
 def _split(options: Options) -> tuple[Any, Any]:
@@ -175,7 +232,18 @@ def _split(options: Options) -> tuple[Any, Any]:
     return data, None
 
 
-def _zeros_like_outputs(model: Any, found: Scan) -> Any:
+def _loss_in(scores: Any) -> Any:
+    return scores.get("loss", 0) if isinstance(scores, dict) else keras.tree.flatten(scores)[:1]
+
+
+def _zero_scores(model: Any, options: Options) -> Any:
+    if options["return_dict"]:
+        return collections.defaultdict(float, loss=0.0)
+    count = 1 + len(list(filter(None, keras.tree.flatten(_internals.given_metrics(model)))))
+    return [0.0] * count if count > 1 else 0.0
+
+
+def _zeros_like_outputs(model: Any, found: Data) -> Any:
     def described(array: Any) -> Any:
         return keras.KerasTensor(array.shape, "string" if array.dtype == object else array.dtype)
 

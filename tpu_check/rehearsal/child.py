@@ -19,12 +19,12 @@ from tpu_check.rehearsal.confinement import confine
 from tpu_check.rehearsal.imports import Importer
 from tpu_check.rehearsal.job import Job
 from tpu_check.rehearsal.loops import Loops
-from tpu_check.rehearsal.report import Place
 from tpu_check.rehearsal.shadow import Shadow
 from tpu_check.rehearsal.stage import Stage
+from tpu_check.rules.finding import Place
 
 NOTHING_TRAINED = (
-    "The script called no fit and no Keras optimizer, so no training was checked. It may need "
+    "The script ended before it trained anything, so no training was checked. It may need "
     "arguments, or train in another process."
 )
 
@@ -77,8 +77,8 @@ def main(folder: str, lifeline: int, to_warden: int | None = None) -> None:
         news.catch_up()
     if failure:
         crashes.record(failure, stage, shadow)
-    if report.finished and not (stage.fits or stage.updates_seen):
-        stage.note(NOTHING_TRAINED)
+    if report.finished and not (stage.records or stage.steps_run):
+        stage.give_up(NOTHING_TRAINED)
     stage.save()
     job.end_mark.touch()
     sys.stdout.flush()

@@ -8,9 +8,12 @@ from dataclasses import replace
 
 from tpu_check.errors import UsageError, VersionError
 from tpu_check.rehearsal.refusals import note_on, report_network
-from tpu_check.rehearsal.report import Finding, Place, Refusal, Rehearsal
+from tpu_check.rehearsal.report import Refusal, Rehearsal
 from tpu_check.rehearsal.shadow import Shadow
 from tpu_check.rehearsal.stage import Stage
+from tpu_check.rules import finding
+from tpu_check.rules.finding import Place
+from tpu_check.rules.removed import replacement_for
 
 # A pattern in the exception's text, the kind of mistake behind it, and the fix.
 KNOWN = [
@@ -58,7 +61,7 @@ GET_PAST = "To get past it, write to a new file, by a path that is relative to t
 # Modules that only examine. What is raised in them, or in a library below them, is our mistake.
 EXAMINERS = ("review", "feed", "not_finite", "stage", "report", "refusals")
 # These also run the script's model and data, so only what is raised in them is.
-RUNNERS = ("calls", "scan")
+RUNNERS = ("calls", "tpu_check.data.reader")
 
 
 def record(error: BaseException, stage: Stage, shadow: Shadow) -> None:
@@ -71,11 +74,19 @@ def record(error: BaseException, stage: Stage, shadow: Shadow) -> None:
     cause = re.sub(r"\x1b\[\d*m", "", str(error)).partition("Arguments received")[0]
     said = f"{type(error).__name__}: {' '.join(cause.split())}"
     shortened = said if len(said) < 600 else f"{said[:300]} ... {said[-250:]}"
-    message, has_trained = f"The script stopped here. {shortened}", stage.rounds_run > 0
+    message, has_trained = (
+        f"The script stopped here. {shortened}",
+        stage.rounds_run + stage.steps_run > 0,
+    )
     refusal = _refusal_behind(error, place, stage)
 
-    if known := next((each[1:] for each in KNOWN if re.search(each[0], said)), None):
-        stage.find(known[0], message, known[1], "error", place, about="stopped")
+    modules = (
+        str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__)
+    )
+    if replacement := replacement_for(" ".join([said, place.source, *modules])):
+        stage.find(finding.error("crash", message, replacement), place)
+    elif known := next((each[1:] for each in KNOWN if re.search(each[0], said)), None):
+        stage.find(finding.error(known[0], message, known[1]), place)
     elif refusal and refusal.place == place:
         if refusal.kind == "network":
             report_network(stage, place)
@@ -89,15 +100,12 @@ def record(error: BaseException, stage: Stage, shadow: Shadow) -> None:
             f"{place}: the rehearsal itself failed here. That is a fault in tpu_check, and not in "
             f"the script. {REST} ({shortened})"
         )
-    elif doubt := _doubt(error, said, refusal, shadow):
-        stage.find("crash", message, f"{doubt}, so this may be no fault.", "warning", place)
+    elif doubt := _doubt(error, said, refusal, shadow, stage):
+        stage.find(finding.warning("crash", message, f"{doubt}, so this may be no fault."), place)
         stage.give_up(f"{place}: the script stopped here, perhaps because of the rehearsal. {REST}")
-    elif has_trained and not stage.steps:
-        fix = "With 0 steps the model has no weights, and saves nothing, so this may be no fault."
-        stage.find("crash", message, fix, "warning", place)
     else:
         the_cut = MAY_BE_THE_CUT if has_trained and isinstance(error, RESULTS_OF_CUTS) else ""
-        stage.find("crash", message, MEND_IT + the_cut, "error", place, about="stopped")
+        stage.find(finding.error("crash", message, MEND_IT + the_cut), place)
 
 
 def _refusal_behind(error: BaseException, place: Place, stage: Stage) -> Refusal | None:
@@ -110,7 +118,9 @@ def _refusal_behind(error: BaseException, place: Place, stage: Stage) -> Refusal
     return next((each for each in suspects if each.place == place), next(iter(asked_for), None))
 
 
-def _doubt(error: BaseException, said: str, refusal: Refusal | None, shadow: Shadow) -> str | None:
+def _doubt(
+    error: BaseException, said: str, refusal: Refusal | None, shadow: Shadow, stage: Stage
+) -> str | None:
     """What the rehearsal did that may have caused the error."""
     if refusal:
         return f"The rehearsal had refused {refusal} ({refusal.place})"
@@ -120,6 +130,8 @@ def _doubt(error: BaseException, said: str, refusal: Refusal | None, shadow: Sha
     for path in paths:
         if not path.startswith(shadow.root) and shadow.has_own(path):
             return f"Commands and compiled code cannot see what the script wrote to {path}"
+    if not stage.steps and stage.records and isinstance(error, RESULTS_OF_CUTS):
+        return "With 0 steps the model has no weights, and saves nothing"
     return None
 
 
@@ -148,5 +160,5 @@ def record_death(report: Rehearsal, status: int, after_refusal: bool) -> None:
         fix += " The rehearsal had refused it something, so this may be no fault."
         report.unchecked.append(f"The script died, perhaps because of a refusal. {REST}")
     report.findings.append(
-        Finding(report.script, kind="crash", severity=severity, message=message, fix=fix)
+        finding.Finding(None, message, fix, severity, kind="crash", file=report.script)
     )

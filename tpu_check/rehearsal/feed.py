@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from tpu_check.rehearsal.scan import Scan, rows_of
+from tpu_check.data.reader import Data, rows_of, tensors_of
 
 
 class _Batches(keras.utils.PyDataset):
@@ -25,7 +25,7 @@ def rounded_up(rows: int, shares: int) -> int:
     return math.ceil(rows / shares) * shares
 
 
-def feed(found: Scan, shares: int) -> dict[str, Any]:
+def feed(found: Data, shares: int) -> dict[str, Any]:
     """Arguments for Keras. Each batch is filled up with its own rows, to divide into `shares`."""
 
     def filled(batch: Any) -> Any:
@@ -37,12 +37,13 @@ def feed(found: Scan, shares: int) -> dict[str, Any]:
         return None if parts[0] is None else np.concatenate(parts)
 
     batches = [filled(each) if rows_of(each) % shares else each for each in found.to_run.values()]
-    present = [each for each in keras.tree.flatten(batches[0]) if each is not None]
-    if found.is_arrays and all(isinstance(each, np.ndarray) for each in present):
+    if found.arrays is not None and all(
+        isinstance(each, np.ndarray) for each in tensors_of(batches[0])
+    ):
         arrays = keras.tree.map_structure(joined, *batches)
         x, y, weights = keras.utils.unpack_x_y_sample_weight(arrays)
-        return {"x": x, "y": y, "sample_weight": weights, "batch_size": rows_of(batches[0])}
-    needs_tf_data = found.spec is not None or keras.backend.backend() == "tensorflow"
+        return {"x": x, "y": y, "sample_weight": weights, "batch_size": max(map(rows_of, batches))}
+    needs_tf_data = found.declared is not None or keras.backend.backend() == "tensorflow"
     data = _dataset(batches) if needs_tf_data else _Batches(batches)
     return {"x": data, "y": None, "sample_weight": None, "batch_size": None}
 

@@ -1,16 +1,18 @@
 """Steps in when the script imports a library, or a module of its own."""
 
 import collections
+import functools
 import importlib.machinery
 import importlib.util
+import inspect
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from tpu_check.rehearsal.loops import Loops
-from tpu_check.rehearsal.report import Place
 from tpu_check.rehearsal.shadow import Shadow
+from tpu_check.rules.finding import Place
 
 # Beside the script, these are still libraries.
 LIBRARIES = {"site-packages", "dist-packages", "tpu_check", "nbhelpers"}
@@ -69,6 +71,22 @@ class Importer:
     def _is_own(self, file: Path) -> bool:
         is_beside = file.is_relative_to(self._folder)
         return is_beside and LIBRARIES.isdisjoint(file.relative_to(self._folder).parts)
+
+
+def before(owner: Any, name: str, act: Callable[..., Any]) -> None:
+    """Have `act` see the arguments of each call of a function."""
+    function = getattr(owner, name)
+    if isinstance(owner, type):  # Keras will not restore a `compile` that a subclass overrides.
+        owner = next(each for each in owner.__mro__ if name in vars(each))
+
+    @functools.wraps(function)
+    def preceded(*args: Any, **kwargs: Any) -> Any:
+        act(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    # Keras reads a layer's arguments from the first, and the second keeps AutoGraph away.
+    vars(preceded).update(__signature__=inspect.signature(function), autograph_info__=None)
+    setattr(owner, name, preceded)
 
 
 def _is_tensorflows_api(name: str, spec: Any) -> bool:

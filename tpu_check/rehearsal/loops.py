@@ -5,6 +5,7 @@ import builtins
 import collections
 import itertools
 import linecache
+import math
 import operator
 import threading
 import time
@@ -13,16 +14,19 @@ from functools import partial
 from types import CodeType
 from typing import Any
 
-from tpu_check.rehearsal.report import Place
 from tpu_check.rehearsal.stage import Stage
+from tpu_check.rules.finding import Place
 
-LOOP, PASS = "rehearsed_loops__", "rehearsed_pass__"  # Names in the rewritten code.
+# Names in the rewritten code.
+LOOP, PASS, DEVICE_LOOP = "rehearsed_loops__", "rehearsed_pass__", "rehearsed_range__"
 FEW = 10  # A loop of no more passes runs whole: it may be over folds or settings, each one needed.
-SECONDS_TO_THE_END = 3
+SECONDS_IN_A_LOOP = 2  # For searching its later passes, and as long again for finding its end.
 # Watching a pass costs more than most passes do. After this many passes of a loop, or this many
 # runs of it, with no training, it goes at full speed until something trains.
 IDLE, STRETCH = 100, 2000
-Start = Callable[[Any], Iterable[Any]]  # Is given a loop's items, or None for a `while`.
+Start = Callable[
+    [Any], Iterable[Any]
+]  # Is given a loop's items, or a `while`'s distance to its end.
 
 
 class _Starts(list[Start]):
@@ -38,7 +42,7 @@ class _Starts(list[Start]):
 class Loops:
     def __init__(self, stage: Stage) -> None:
         self._stage, self._starts = stage, _Starts()
-        self._was_cut: set[int] = set()
+        self._has_trained: set[int] = set()
         self._idle_runs: collections.Counter[int] = collections.Counter()
         self._stretches: dict[Iterator[Any], list[Any]] = {}  # The list under each iterator.
         stage.on_training = self._watch_again
@@ -51,7 +55,7 @@ class Loops:
     def compile(self, source: str, file_name: str, place: Place) -> CodeType:
         """The script's code, with every line where it was."""
         self._stage.own_code[file_name] = place
-        source = _with_short_device_loops(source, file_name, max(self._stage.steps, 1))
+        source = _with_short_device_loops(source, file_name)
         # AutoGraph reads a function's source from here, and so never meets the other changes.
         linecache.cache[file_name] = len(source), None, source.splitlines(True), file_name
         tree = _Rewriter(self._add).visit(ast.parse(source, file_name))
@@ -90,37 +94,82 @@ class Loops:
         return len(stretch)
 
     def _passes(self, number: int, items: Any, remaining: Iterator[Any]) -> Iterator[Iterable[Any]]:
-        """The loop's items, in groups."""
-        stage, is_while, trained, done = self._stage, items is None, 0, 0
-        for item in remaining:
-            steps, rounds, fits = stage.steps_run, stage.rounds_run, stage.fit_calls.copy()
-            done += 1
-            yield [item]
-            is_idle = not trained and (stage.steps_run, stage.rounds_run) == (steps, rounds)
-            if is_idle and done >= IDLE:
-                done += yield from self._until_training(remaining)
-            is_outer = stage.rounds_run > rounds  # The pass held a whole fit, or a whole loop.
-            if not is_outer and stage.steps_run == steps:
-                continue
-            trained += 1
-            length = _length(items)
-            if trained >= (1 if is_outer else stage.steps) and (length is None or length > FEW):
-                is_again = number in self._was_cut
-                skipped, last = (0, []) if is_while else _skip(items, remaining, done, is_again)
-                if length is None and not is_while and last and done + skipped < FEW:
+        """The loop's items, in groups.
+
+        Once it has trained a few times, its steps are only checked. When the time for that is up,
+        it jumps to its last pass.
+        """
+        stage, is_while = self._stage, self._starts.unwatched[number] is itertools.repeat
+        was_skimming, rounds, trained, done, deadline = (
+            stage.is_skimming,
+            stage.rounds_run,
+            0,
+            0,
+            0.0,
+        )
+        seconds = SECONDS_IN_A_LOOP / (10 if number in self._has_trained else 1)
+        try:
+            for item in remaining:
+                if not trained:
+                    due, idle, gaps = dict(stage.due), done, [_gap(item)] if is_while else []
+                counts = stage.steps_run, stage.rounds_run
+                done += 1
+                yield [item]
+                trained += (stage.steps_run, stage.rounds_run) != counts
+                if not trained:
+                    done += (yield from self._until_training(remaining)) if done >= IDLE else 0
+                    continue
+                gaps += [_gap(item)] if is_while else []
+                length = _length(items)
+                is_outer = stage.rounds_run > rounds  # It holds a whole fit, or a whole loop.
+                if trained < (1 if is_outer else stage.steps) or (length or math.inf) <= FEW:
+                    continue
+                deadline = deadline or time.monotonic() + seconds
+                if time.monotonic() < deadline or (not is_outer and done - idle < FEW):
+                    stage.is_skimming = was_skimming or done + 1 != length
+                    continue
+                stage.is_skimming = was_skimming
+                skipped, last = (
+                    (_passes_left(gaps), []) if is_while else _skip(items, remaining, done, seconds)
+                )
+                if done + skipped < FEW and last:
                     yield last
                     break
-                if not is_again:
-                    stage.say(f"{stage.here()}: this loop is cut short after {done} pass(es).")
-                self._was_cut.add(number)
-                for place, calls in (stage.fit_calls - fits).items():
-                    stage.fit_calls[place] += calls * skipped
-                    if not last:
-                        stage.note(f"{place}: the estimate is for one pass of the loop around it.")
+                self._count_skipped(due, skipped / (done - idle))
                 yield last[-1:]
                 break
-        if trained:
-            stage.count_round()
+        finally:  # The script may have left the loop.
+            stage.is_skimming = was_skimming
+            if trained:
+                self._has_trained.add(number)
+                stage.count_round()
+
+    def _count_skipped(self, before: dict[tuple[Place, str], float], times: float) -> None:
+        stage = self._stage
+        for key, amount in list(stage.due.items()):
+            if added := amount - before.get(key, 0):
+                stage.due[key] += added * times
+        if times:
+            stage.note(
+                f"{stage.here()}: this loop was cut short. The passes that it skipped were not "
+                "searched, and are taken to be like the earlier ones."
+            )
+
+
+def _gap(distance: Callable[[], Any] | None) -> int | None:
+    """How far a `while` loop is from its end, if its condition compares whole numbers."""
+    try:
+        return operator.index(distance()) if distance else None
+    except Exception:  # The script's own expressions, which need not be numbers.
+        return None
+
+
+def _passes_left(gaps: list[Any]) -> float:
+    """A counter that is part of a step's results stands still while the steps are not run."""
+    if None in gaps or gaps[-1] >= gaps[0]:
+        return math.nan
+    stride = (gaps[0] - gaps[-1]) / sum(itertools.starmap(operator.ne, itertools.pairwise(gaps)))
+    return max(gaps[0] / stride - (len(gaps) - 1), 0)
 
 
 def _length(items: Any) -> int | None:
@@ -130,18 +179,20 @@ def _length(items: Any) -> int | None:
         return None
 
 
-def _skip(items: Any, remaining: Iterator[Any], done: int, is_again: bool) -> tuple[int, list[Any]]:
-    """How many items come before the last, and the last few, if the end is within reach."""
+def _skip(
+    items: Any, remaining: Iterator[Any], done: int, seconds: float
+) -> tuple[float, list[Any]]:
+    """How many items come before the last, or NaN, and the last few if the end is within reach."""
     if isinstance(items, Sequence):
         return max(len(items) - done - 1, 0), [items[-1]] if len(items) > done else []
-    deadline = time.monotonic() + SECONDS_TO_THE_END / (10 if is_again else 1)
+    deadline = time.monotonic() + seconds
     last: collections.deque[Any] = collections.deque(maxlen=FEW)
     count = 0
     for item in remaining:
         last.append(item)
         count += 1
         if count > FEW and time.monotonic() > deadline:
-            return 0, []
+            return (_length(items) or math.nan) - done, []
     return max(count - 1, 0), list(last)
 
 
@@ -155,14 +206,22 @@ def _might_train(loop: ast.AST, besides: ast.AST | None = None) -> bool:
     return any(isinstance(each, ast.Call) and each not in before for each in ast.walk(loop))
 
 
-def _with_short_device_loops(source: str, file_name: str, steps: int) -> str:
+def _is_device_loop(node: ast.AST) -> bool:
+    is_compiled = isinstance(node, ast.For) and ast.unparse(node.iter).startswith("tf.range(")
+    return is_compiled and any(name.endswith(".run") for name in _calls(node))
+
+
+def _with_short_device_loops(source: str, file_name: str) -> str:
     """A `tf.range` loop around `strategy.run` is compiled, so it is cut in the text itself."""
     lines = source.encode().splitlines(keepends=True)
-    for node in ast.walk(ast.parse(source, file_name)):
-        is_compiled = isinstance(node, ast.For) and ast.unparse(node.iter).startswith("tf.range(")
-        if is_compiled and any(name.endswith(".run") for name in _calls(node)):
-            row, column = node.iter.end_lineno - 1, node.iter.end_col_offset  # type: ignore
-            lines[row] = lines[row][:column] + b"[:%d]" % steps + lines[row][column:]
+    for node in filter(_is_device_loop, ast.walk(ast.parse(source, file_name))):
+        if not any(map(_is_device_loop, itertools.islice(ast.walk(node), 1, None))):
+            passes: Any = node.iter  # type: ignore[attr-defined]
+            for row, column, text in (
+                (passes.end_lineno - 1, passes.end_col_offset, ")"),
+                (passes.lineno - 1, passes.col_offset, f"{DEVICE_LOOP}("),
+            ):
+                lines[row] = lines[row][:column] + text.encode() + lines[row][column:]
     return b"".join(lines).decode()
 
 
@@ -202,9 +261,21 @@ class _Rewriter(ast.NodeTransformer):
         if node.orelse or not might_train:
             return node
         leave = ast.If(ast.UnaryOp(ast.Not(), node.test), [ast.Break()], [])
-        passes = self._through(ast.Constant(None), is_while=True)
+        passes = self._through(_distance_in(node.test), is_while=True)
         loop = ast.For(ast.Name(PASS, ast.Store()), passes, [leave, *node.body], [])
         return ast.copy_location(loop, node)
+
+
+def _distance_in(test: ast.expr) -> ast.expr:
+    """For `a < b` and its like, a function that gives `b - a`, if that can have no side effect."""
+    is_pure = set(_calls(test)) <= {"len", "int"} and ":=" not in ast.unparse(test)
+    if isinstance(test, ast.Compare) and len(test.ops) == 1 and is_pure:
+        left, right = (f"({ast.unparse(each)})" for each in (test.left, *test.comparators))
+        ahead, behind = f"{right} - {left}", f"{left} - {right}"
+        ways = {ast.Lt: ahead, ast.LtE: f"{ahead} + 1", ast.Gt: behind, ast.GtE: f"{behind} + 1"}
+        if distance := ways.get(type(test.ops[0])):
+            return ast.parse(f"lambda: {distance}", mode="eval").body
+    return ast.Constant(None)
 
 
 def _own_nodes(function: ast.AST) -> Iterator[ast.AST]:

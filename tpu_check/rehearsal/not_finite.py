@@ -9,49 +9,42 @@ import keras
 import numpy as np
 
 from tpu_check import _internals
+from tpu_check.data.reader import Data, first_bad_row, tensors_of
 from tpu_check.data.specs import names_of
 from tpu_check.rehearsal.review import Review
-from tpu_check.rehearsal.scan import Scan
 from tpu_check.rehearsal.stage import Stage
+from tpu_check.rules.finding import error
 
 MEND_THE_EXAMPLE = "Mend or drop that example. Look for missing values, and for a division by zero."
 LARGEST_STATE = 2**20  # A larger weight that is not trained is frozen, and cannot change.
 
 
-def first_bad_row(tensor: Any) -> int | None:
-    """The first row that holds a NaN or an infinity."""
-    try:
-        if "float" not in keras.backend.standardize_dtype(tensor.dtype):
-            return None
-        is_bad = ~np.isfinite(np.atleast_1d(np.asarray(tensor, "float32")))
-    except (AttributeError, TypeError, ValueError, NotImplementedError):  # It has no values.
-        return None
-    return int(np.argwhere(is_bad)[0][0]) if is_bad.any() else None
-
-
-def _cause_in_data(found: Scan, number: int, batch: Any) -> str | None:
-    for name, tensor in zip(names_of(batch), keras.tree.flatten(batch), strict=True):
+def _cause_in_data(found: Data, number: int, batch: Any) -> str | None:
+    for name, tensor in zip(names_of(batch), tensors_of(batch), strict=True):
         if (row := first_bad_row(tensor)) is not None:
             example = number * found.batch_size + row
             return f"{name} already holds one, in row {row}, which is example {example:,}."
     return None
 
 
-def check_results(stage: Stage, results: Any, found: Scan, role: str) -> None:
-    """For the loss or the predictions of a call that does not train."""
+def check_results(stage: Stage, results: Any, found: Data) -> bool:
+    """Whether the loss or the predictions of a call are not finite, which is then reported."""
     if all(first_bad_row(np.asarray(each)) is None for each in keras.tree.flatten(results)):
-        return
+        return False
     causes = (_cause_in_data(found, *numbered) for numbered in found.to_run.items())
     cause = next(filter(None, causes), None)
-    message = f"The {role} data gives a NaN or an infinity. {cause or 'Its values are finite.'}"
+    message = (
+        f"The {found.role} data gives a NaN or an infinity. {cause or 'Its values are finite.'}"
+    )
     fix = MEND_THE_EXAMPLE if cause else "Call the model on it, and look at each layer's output."
-    stage.find("not_finite", message, fix, about=role)
+    stage.find(error("not_finite", message, fix))
+    return True
 
 
 class Watch(keras.callbacks.Callback):
     """Takes back each step that is not finite, so that the rest of the script can be checked."""
 
-    def __init__(self, review: Review, found: Scan) -> None:
+    def __init__(self, review: Review, found: Data) -> None:
         super().__init__()
         self.review, self.found, self.has_reported = review, found, False
 
@@ -109,7 +102,7 @@ class Watch(keras.callbacks.Callback):
             cause = f"The loss is finite, but the gradient that reaches {owners[0].name} is not."
             fix = "Look after that layer for a root or a norm of zero, or a `where` around a log."
         message = f"The first NaN or infinity is in batch {number:,} of the unshuffled data."
-        self.review.stage.find("not_finite", f"{message} {cause}", fix, place=place)
+        self.review.stage.find(error("not_finite", f"{message} {cause}", fix), place)
 
     def _is_from_rounding(self, batch: Any) -> bool:
         if not self.review.on_jax:

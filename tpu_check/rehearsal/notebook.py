@@ -8,11 +8,12 @@ from typing import Any
 
 from tpu_check.errors import UsageError
 from tpu_check.rehearsal.loops import Loops
-from tpu_check.rehearsal.report import Place
 from tpu_check.rehearsal.stage import Stage
+from tpu_check.rules.finding import Place
 
 # Any other magic may install, start a server or run a shell, and so is skipped.
 HARMLESS = {"time", "timeit", "env", "cd", "pwd", "run", "writefile"}
+RUNS_A_SCRIPT = re.compile(r"\bpython[\d.]* .*\.py\b")  # That may train.
 ONLY_WRAPS_THE_CELL = re.compile(r"\A(\s*)%%(time|capture)\b")
 
 
@@ -41,7 +42,8 @@ def run_notebook(file: Path, parameters: Mapping[str, Any], loops: Loops, stage:
     from traitlets.config import Config
 
     def skip(command: str) -> None:
-        stage.note(f"{stage.here()}: `{command.strip()[:80]}` was not run.")
+        tell = stage.give_up if RUNS_A_SCRIPT.search(command) else stage.note
+        tell(f"{stage.here()}: `{command.strip()[:80]}` was not run.")
 
     class Shell(InteractiveShell):
         def system(self, command: str) -> None:

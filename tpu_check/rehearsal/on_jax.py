@@ -3,8 +3,8 @@
 import contextlib
 import functools
 import os
-import sys
 import types
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -15,12 +15,14 @@ from tpu_check.rehearsal.steps import Compiled
 from tpu_check.rounding import tpu_rounding
 
 _for_good = contextlib.ExitStack()
+_jit = jax.jit
 
 
 def step_in(stage: Stage) -> None:
     _play_the_slice(stage)
     _for_good.enter_context(tpu_rounding())
     jax.jit, jax.pmap = _watching(jax.jit, stage), _watching(jax.pmap, stage)
+    jax.grad, jax.value_and_grad = _counting(jax.grad, stage), _counting(jax.value_and_grad, stage)
 
 
 def _play_the_slice(stage: Stage) -> None:
@@ -62,22 +64,48 @@ def _watching(transform: Any, stage: Stage) -> Any:
     return watching_transform
 
 
+def _counting(transform: Any, stage: Stage) -> Any:
+    @functools.wraps(transform)
+    def counting_transform(*args: Any, **options: Any) -> Any:
+        differentiate = transform(*args, **options)
+
+        @functools.wraps(differentiate)
+        def counted(*args: Any, **kwargs: Any) -> Any:
+            if len(jax.tree.leaves(args[:1])) > 1:  # Weights are several arrays, and an image one.
+                stage.count_gradients()
+            return differentiate(*args, **kwargs)
+
+        return counted if stage.is_called_by_script() else differentiate
+
+    return counting_transform
+
+
 class _Jitted:
     """Stands for what `jax.jit` returns."""
 
     def __init__(
         self, transform: Any, function: Any, more: Any, options: Any, stage: Stage
     ) -> None:
-        self._traces = 0
+        self._stage, self._traces, self._is_pmap = stage, 0, transform is not _jit
+        self._has_static = any("static" in name for name in options)
+        self._steps: dict[object, Any] = {}  # By the arguments' shapes. None if it does not train.
+        self._results: dict[object, Any] = {}  # The latest of each step that was run.
 
         @functools.wraps(function, updated=())
         def counted(*args: Any, **kwargs: Any) -> Any:
             self._traces += 1
-            with stage.busy(), _watching_attention(stage):
+            with stage.busy(), _watching_layers(stage):
                 return function(*args, **kwargs)
 
         name = getattr(function, "__name__", "").replace("<lambda>", "") or "A jitted function"
-        self._jitted = transform(counted, *more, **options)
+        # Each argument has to stay in the program, so that the two can be matched.
+        keep = {"keep_unused": True}
+        self._jitted = transform(counted, *more, **options | ({} if self._is_pmap else keep))
+        self._tracer = (
+            _jit(self._jitted, static_argnums=options.get("static_broadcasted_argnums"), **keep)
+            if self._is_pmap
+            else self._jitted
+        )
         self._watch = Compiled(stage, name, lambda: self._traces)
 
     def __getattr__(self, name: str) -> Any:
@@ -87,21 +115,61 @@ class _Jitted:
         return self if instance is None else types.MethodType(self, instance)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        call = functools.partial(self._jitted, *args, **kwargs)
-        return call() if self._watch.stage.is_busy else self._watch.run(call, _losses_in)
+        if self._stage.is_busy:
+            return self._jitted(*args, **kwargs)
+        return self._watch.run(lambda: self._call(args, kwargs), _losses_in)
+
+    def _call(self, args: Any, kwargs: Any) -> Any:
+        stage, run = self._stage, functools.partial(self._jitted, *args, **kwargs)
+        is_idle = self._watch.calls and not self._watch.trains
+        if is_idle or not (stage.review and stage.review.on_jax):
+            return run()
+        leaves, structure = jax.tree.flatten((args, kwargs))
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+            return run()
+        if (key := (structure, *map(self._kind_of, leaves))) not in self._steps:
+            self._steps[key] = self._new_step(args, kwargs)
+        if not (step := self._steps[key]):
+            return run()
+        is_finite = step.see([leaf for leaf in leaves if getattr(leaf, "shape", ())])
+        if not stage.steps:
+            return step.zeros()
+        # Another function may have been given the earlier results to write over.
+        earlier = jax.tree.leaves(self._results.get(key))
+        can_repeat = earlier and not any(each.is_deleted() for each in earlier)
+        if not (stage.is_skimming and can_repeat and (is_finite or self._watch.has_diverged)):
+            self._results[key] = run()
+        return self._results[key]
+
+    def _kind_of(self, leaf: Any) -> object:
+        if not hasattr(leaf, "shape"):
+            return leaf if self._has_static else type(leaf)
+        is_placed = isinstance(leaf, jax.Array) and self._stage.steps  # Zeros have no place.
+        return (
+            leaf.shape,
+            leaf.dtype,
+            leaf.sharding.shard_shape(leaf.shape) if is_placed else leaf.shape,
+        )
+
+    def _new_step(self, args: Any, kwargs: Any) -> Any:
+        from tpu_check.rehearsal.own_jax import JittedStep
+
+        stage, updates, traces = self._stage, self._stage.updates_seen, self._traces
+        traced = self._tracer.trace(*args, **kwargs)
+        trains = stage.updates_seen > updates or (self._watch.trains and self._traces == traces)
+        return JittedStep(stage.review, traced, self._is_pmap) if trains else None
 
 
 @contextlib.contextmanager
-def _watching_attention(stage: Stage) -> Any:
-    if "keras" not in sys.modules or stage.report.backend != "jax":
+def _watching_layers(stage: Stage) -> Iterator[None]:
+    if not (stage.review and stage.review.on_jax) or stage.is_in_keras:
         yield
         return
     from tpu_check.rules import attention
 
-    with attention.watching() as findings:
+    with stage.review.marks.marking(jax.named_scope), attention.watching() as findings:
         yield
-    for finding in findings:
-        stage.adopt(finding)
+    stage.review.adopt(findings)
 
 
 def _losses_in(result: Any) -> list[float]:

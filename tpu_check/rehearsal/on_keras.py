@@ -7,18 +7,16 @@ import math
 import operator
 import sys
 import traceback
-from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import keras
 
 from tpu_check.errors import BackendError
 from tpu_check.rehearsal.calls import Calls
-from tpu_check.rehearsal.imports import Importer
+from tpu_check.rehearsal.imports import Importer, before
 from tpu_check.rehearsal.review import Review
 from tpu_check.rehearsal.stage import Stage
-from tpu_check.rules import faults
+from tpu_check.rules.finding import error
 from tpu_check.trace.isolation import SMALL_SIZE
 
 COUNTS = {
@@ -32,11 +30,11 @@ def step_in(stage: Stage, importer: Importer) -> None:
     stage.report.backend = backend = keras.backend.backend()
     if backend not in ("tensorflow", "jax"):
         raise BackendError(f"A rehearsal works on tensorflow and jax, and Keras is on {backend}.")
-    review = Review(stage)
+    review = stage.review = Review(stage)
     _note_places(review)
     _watch_optimizers(review)
     calls = Calls(review)
-    for name in ("fit", "evaluate", "predict"):
+    for name in ("fit", "train_on_batch", "evaluate", "predict"):
         setattr(keras.Model, name, _cut(getattr(keras.Model, name), getattr(calls, name), calls))
     if review.on_jax:
         from tpu_check.rules import attention
@@ -44,22 +42,6 @@ def step_in(stage: Stage, importer: Importer) -> None:
         _for_good.enter_context(attention.accepting_tpu_options())
     if not stage.steps:
         _do_without_weights(review, importer)
-
-
-def _before(owner: Any, name: str, act: Callable[..., Any]) -> None:
-    """Have `act` see the arguments of each call of a function."""
-    function = getattr(owner, name)
-    if isinstance(owner, type):  # Keras will not restore a `compile` that a subclass overrides.
-        owner = next(each for each in owner.__mro__ if name in vars(each))
-
-    @functools.wraps(function)
-    def preceded(*args: Any, **kwargs: Any) -> Any:
-        act(*args, **kwargs)
-        return function(*args, **kwargs)
-
-    # Keras reads a layer's arguments from the first, and the second keeps AutoGraph away.
-    vars(preceded).update(__signature__=inspect.signature(function), autograph_info__=None)
-    setattr(owner, name, preceded)
 
 
 def _cut(method: Any, replacement: Any, calls: Calls) -> Any:
@@ -75,7 +57,7 @@ def _cut(method: Any, replacement: Any, calls: Calls) -> Any:
         if is_validation or not (model.compiled or method.__name__ == "predict"):
             return method(model, *args, **kwargs)
         options |= {name: _as_int(name, options[name]) for name in COUNTS & options.keys()}
-        with calls.stage.busy(), mock.patch.object(calls.stage, "is_in_keras", True):
+        with calls.stage.in_keras():
             return replacement(model, functools.partial(method, model), options)
 
     return cut_method
@@ -99,15 +81,16 @@ def _note_places(review: Review) -> None:
 
     def note_compile(model: Any, *args: Any, **kwargs: Any) -> None:
         review.compiled[model] = stage.here()
+        review.examined.pop(model, None)
 
     def note_policy(*args: Any, **kwargs: Any) -> None:
         review.policy_set = stage.here()
 
-    _before(keras.Layer, "__init__", note_layer)
-    _before(keras.Model, "compile", note_compile)
+    before(keras.Layer, "__init__", note_layer)
+    before(keras.Model, "compile", note_compile)
     for name in ("set_dtype_policy", "set_global_policy"):
-        _before(keras.mixed_precision, name, note_policy)
-    _before(keras.config, "set_dtype_policy", note_policy)
+        before(keras.mixed_precision, name, note_policy)
+    before(keras.config, "set_dtype_policy", note_policy)
 
 
 def _is_constructor_of(layer: Any, frame: Any) -> bool:
@@ -122,19 +105,17 @@ def _watch_optimizers(review: Review) -> None:
         stage.updates_seen += 1
         if stage.is_in_keras:
             return
-        weights = trainable_variables if isinstance(trainable_variables, list) else []
-        if weights and isinstance(weights[0], keras.Variable):
-            found = [*faults.float16_faults(list(review.made))]
-            for finding in [*found, *faults.bfloat16_faults(weights, optimizer)]:
-                stage.adopt(finding, review.policy_set)
+        review.own_optimizers[id(optimizer)] = optimizer
         if not review.on_jax:
             review.check_strategy(sys.modules["tensorflow"].distribute.get_strategy())
         if _is_eager(gradients):
             stage.count_step()
             fix = "Put the whole step in a function under jax.jit, or under tf.function."
-            stage.find("uncompiled", "This update is not compiled, but run one op at a time.", fix)
+            stage.find(
+                error("uncompiled", "This update is not compiled, but run one op at a time.", fix)
+            )
 
-    _before(keras.Optimizer, "apply", note_update)
+    before(keras.Optimizer, "apply", note_update)
 
 
 def _is_eager(gradients: Any) -> bool:

@@ -14,8 +14,9 @@ import traceback
 from types import FrameType
 from typing import NoReturn
 
-from tpu_check.rehearsal.report import Place, Refusal
+from tpu_check.rehearsal.report import Refusal
 from tpu_check.rehearsal.stage import Stage
+from tpu_check.rules.finding import Place, warning
 
 NOTHING_SENT = "The script tried to use the network here. That was refused, and nothing was sent."
 GO_ONLINE = (
@@ -59,7 +60,7 @@ def note_on(refusal: Refusal) -> str:
 
 
 def report_network(stage: Stage, place: Place) -> None:
-    stage.find("network", NOTHING_SENT, GO_ONLINE, "warning", place)
+    stage.find(warning("network", NOTHING_SENT, GO_ONLINE), place)
 
 
 def refuse(stage: Stage, kind: str, path: str = "") -> NoReturn:

@@ -6,33 +6,10 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from tpu_check.report import AMBER, GREEN, RED, duration, milliseconds, size_text
+from tpu_check.report import AMBER, GREEN, RED, allowance, milliseconds, size_text
+from tpu_check.rules.finding import Finding, Place
 
 WIDTH = 88
-
-
-def _long(hours: float) -> str:
-    return f"about {duration(hours)}" if hours >= 1 / 60 else "under a minute"
-
-
-@dataclass(frozen=True)
-class Place:
-    file: str
-    line: int | None = None
-    cell: int | None = None  # In a notebook, counting every cell from 1.
-    source: str = ""
-
-    def __str__(self) -> str:
-        cell = f", cell {self.cell}" if self.cell else ""
-        return Path(self.file).name + cell + (f", line {self.line}" if self.line else "")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Finding(Place):
-    kind: str
-    severity: str
-    message: str
-    fix: str
 
 
 @dataclass(frozen=True)
@@ -48,18 +25,21 @@ class Refusal:
 
 @dataclass(frozen=True, kw_only=True)
 class Fit(Place):
-    """What one line's `fit` would take in the real run. Memory and times are estimates."""
+    """What the training on one line would take in the real run. Memory and times are estimates."""
 
-    steps: int | None  # Over all its epochs, and all the times that it is called.
+    steps: float | None  # Over all its epochs, and all the times that it is called.
     batch_size: int
     verdict: str
     hbm_bytes: int | None
     step_seconds: float | None
     input_seconds: float | None  # For a batch, measured here. None for arrays.
+    hours_range: tuple[float, float] | None = None
 
     @property
     def hours(self) -> float | None:
-        return self.steps * self.step_seconds / 3600 if self.steps and self.step_seconds else None
+        if self.steps is None or self.step_seconds is None:
+            return None
+        return self.steps * self.step_seconds / 3600
 
 
 @dataclass
@@ -76,7 +56,7 @@ class Rehearsal:
     findings: list[Finding] = field(default_factory=list)
     fits: list[Fit] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # What was not checked, or not run.
-    unchecked: list[str] = field(default_factory=list)  # Why the check could not be finished.
+    unchecked: list[str] = field(default_factory=list)  # What trained, or was due to, unexamined.
 
     @property
     def errors(self) -> list[Finding]:
@@ -88,12 +68,18 @@ class Rehearsal:
 
     @property
     def estimated_hours(self) -> float | None:
-        hours = [fit.hours for fit in self.fits]
-        return sum(filter(None, hours)) if hours and all(hours) else None
+        return sum(fit.hours or 0 for fit in self.fits) if self.hours_range else None
+
+    @property
+    def hours_range(self) -> tuple[float, float] | None:
+        ranges = [fit.hours_range for fit in self.fits if fit.hours_range]
+        if not ranges or len(ranges) < len(self.fits) or self.unchecked:
+            return None
+        return sum(low for low, _ in ranges), sum(high for _, high in ranges)
 
     def to_dict(self) -> dict[str, Any]:
         summary = {"ok": self.ok, "ran_on_tpu": False, "estimated_hours": self.estimated_hours}
-        return summary | asdict(self)
+        return summary | {"hours_range": self.hours_range} | asdict(self)
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Rehearsal":
@@ -124,25 +110,27 @@ class Rehearsal:
         """Each one's title, line of the script, and sentences."""
         sections = []
         for each in sorted(self.findings, key=lambda each: (each.cell or 0, each.line or 0)):
-            title = f"{each.severity.capitalize()} ({each.kind}) in {each}"
-            sections.append((title, each.source, [each.message, f"Fix: {each.fix}"]))
+            title = f"{each.severity.capitalize()} ({each.kind}) in {each.place}"
+            sections.append((title, each.source, each.sentences))
         sections += [(f"Estimate for {fit}", fit.source, [self._cost(fit)]) for fit in self.fits]
-        if len(self.fits) > 1 and self.estimated_hours:
-            total = f"Training takes {_long(self.estimated_hours)}, if nothing waits."
+        if len(self.fits) > 1 and self.hours_range:
+            total = f"Allow {allowance(self.hours_range)}."
             sections.append(("Estimate for the whole run", "", [total]))
         lists = {"Not finished": self.unchecked, "Not checked": self.notes}
         return sections + [(title, "", said) for title, said in lists.items() if said]
 
     def _cost(self, fit: Fit) -> str:
-        said = [f"{fit.steps:,} steps" if fit.steps else "An unknown number of steps"]
-        said.append(f"at a batch of {fit.batch_size:,}.")
+        said = [f"{fit.steps:,} steps" if fit.steps is not None else "An unknown number of steps"]
+        said[0] += f" at a batch of {fit.batch_size:,}." if fit.batch_size else "."
         if fit.hbm_bytes is not None:
             memory, limit = size_text(fit.hbm_bytes), size_text(self.hbm_limit_bytes)
             said.append(f"About {memory} of {limit} on each replica.")
         if fit.step_seconds:
-            in_all = f", and {_long(fit.hours)} in all" if fit.hours else ""
-            said.append(f"About {milliseconds(fit.step_seconds)} a step{in_all},")
-            said.append("without input, validation, compiles and the calls from Python.")
+            said.append(f"About {milliseconds(fit.step_seconds)} a step.")
+        if fit.hours_range:
+            said.append(
+                f"Allow {allowance(fit.hours_range)}, and more for validation and compiles."
+            )
         return " ".join(said)
 
     def __repr__(self) -> str:

@@ -6,23 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from tpu_check.rehearsal.stage import Stage
+from tpu_check.rules.compiles import PAD_THEM, USUAL_COMPILES, too_many_compiles
+from tpu_check.rules.finding import error
 
-USUAL_TRACES = 3  # The first call, the next with its results as inputs, and a short last batch.
-FEW_SHAPES = 6  # As length buckets give.
-OWN_LOOP = (
-    "A training loop of the script's own gets no estimate of memory or time, and its data is not "
-    "read through. Give its step to preflight."
+FIND_THE_OP = (
+    'To find the op, set jax.config.update("jax_debug_nans", True), or on TensorFlow call '
+    "tf.debugging.enable_check_numerics()."
 )
-PAD_THEM = "Pad every batch to one shape, or to one of a few lengths."
-
-
-def report_compiles(stage: Stage, what: str, compiles: int, calls: int, fix: str) -> None:
-    is_endless = compiles > FEW_SHAPES or 2 * compiles > calls
-    message = (
-        f"{what} compiles {compiles:,} times in {calls:,} calls. On a TPU each compile can take "
-        "from seconds to minutes."
-    )
-    stage.find("recompiles", message, fix, "error" if is_endless else "warning", about=what)
 
 
 @dataclass
@@ -37,24 +27,23 @@ class Compiled:
     has_diverged: bool = False
 
     def run(self, call: Callable[[], Any], losses_in: Callable[[Any], list[float]]) -> Any:
-        stage, updates = self.stage, self.stage.updates_seen
+        stage, updates, records = self.stage, self.stage.updates_seen, self.stage.records
         with stage.busy():
             result = call()
         self.calls += 1
-        self.trains = self.trains or stage.updates_seen > updates
-        if self.traces() > USUAL_TRACES:
+        if self.traces() > USUAL_COMPILES:
             fix = f"{PAD_THEM} Pass numbers that change as arrays or tensors."
-            report_compiles(stage, self.name, self.traces(), self.calls, fix)
-        if not self.trains:
+            stage.find(too_many_compiles(self.name, self.traces(), self.calls, fix))
+        if stage.updates_seen == updates and stage.records == records and not self.trains:
             return result
+        if stage.records == records and not self.trains:
+            stage.cannot_examine("neither in a strategy's run nor with Keras on JAX")
+        self.trains = True
         stage.count_step()
-        stage.note(OWN_LOOP)
+        if stage.review:
+            stage.review.check_own_optimizers()
         if not self.has_diverged and not all(map(math.isfinite, losses_in(result))):
             self.has_diverged = True
             message = f"{self.name} returned a NaN or an infinity, first in its call {self.calls}."
-            fix = (
-                'To find the op, set jax.config.update("jax_debug_nans", True), or on TensorFlow '
-                "call tf.debugging.enable_check_numerics()."
-            )
-            stage.find("not_finite", message, fix)
+            stage.find(error("not_finite", message, FIND_THE_OP))
         return result

@@ -27,7 +27,7 @@ import keras
 import numpy as np
 
 from tpu_check import _internals
-from tpu_check.report import Finding
+from tpu_check.rules.finding import Finding
 
 A_TPU = SimpleNamespace(platform="tpu")  # All that Keras and KerasHub ask of a device here.
 OBEY_THE_SWITCH = (keras.layers.MultiHeadAttention, keras.layers.GroupQueryAttention)

@@ -9,7 +9,8 @@ import keras
 
 from tpu_check import _internals
 from tpu_check.errors import UsageError
-from tpu_check.report import Finding, size_text
+from tpu_check.report import size_text
+from tpu_check.rules.finding import Finding
 
 AXES = ("batch", "model")
 LARGE_BYTES = 64 * 2**20  # A weight that is worth a warning if every replica holds all of it.
@@ -33,7 +34,14 @@ class Layout:
 
 
 def variable_bytes(variable: Any) -> int:
-    bits = "".join(filter(str.isdigit, str(variable.dtype).partition("_")[0])) or "8"
+    bits = (
+        "".join(
+            filter(
+                str.isdigit, str(getattr(variable.dtype, "name", variable.dtype)).partition("_")[0]
+            )
+        )
+        or "8"
+    )
     return math.prod(variable.shape) * max(int(bits) // 8, 1)
 
 

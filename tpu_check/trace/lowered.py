@@ -9,8 +9,8 @@ from unittest import mock
 
 import keras
 
-from tpu_check.errors import UsageError
-from tpu_check.report import Finding
+from tpu_check.errors import MismatchError
+from tpu_check.rules.finding import Finding
 from tpu_check.trace.layouts import Axes
 
 LAYER_MARK = re.compile(r"layer__(\d+)__")
@@ -22,10 +22,13 @@ class Traced:
     """A step for the estimate."""
 
     hlo: str
-    batch: slice  # Which of its parameters are the batch. The others are the state.
+    batch: list[int]  # Which of its parameters are the batch. The others are the state.
     mesh: dict[str, int]
     batch_axes: list[str]
     state_axes: list[Axes] | None  # None if the program is one replica's, which has all the state.
+    summed_bytes: int = 0  # Of the gradients that such a replica has to add to the others'.
+    batch_splits: list[Axes] | None = None  # Where a script has split each array in its own way.
+    in_place: bool = True  # Whether the new state is written over the old.
 
     @property
     def whole_slice(self) -> bool:
@@ -47,7 +50,6 @@ class Marks:
     """The layers and losses that ran while a step was traced."""
 
     layers: list[Any] = field(default_factory=list)
-    losses: list[tuple[Any, Any]] = field(default_factory=list)  # Each with its predictions' shape.
     failed_in: str | None = None
 
     def part_at(self, op_name: str) -> Any:
@@ -76,8 +78,6 @@ class Marks:
                 if id(part) not in numbers:
                     numbers[id(part)] = len(self.layers)
                     self.layers.append(part)
-                if isinstance(part, keras.Loss) and len(args) > 1:
-                    self.losses.append((part, getattr(args[1], "shape", None)))
                 try:
                     with scope(f"layer__{numbers[id(part)]}__"):
                         return call(part, *args, **kwargs)
@@ -97,7 +97,7 @@ class Marks:
 class Lowered:
     marks: Marks
     traced: Traced
-    export: Callable[[], Exported | Finding]  # On demand, since only the compiler needs it.
+    export: Callable[[], Exported | Finding] | None  # On demand: only the compiler needs it.
     findings: list[Finding] = field(default_factory=list)  # Faults that did not stop the trace.
 
 
@@ -105,15 +105,18 @@ def _name(part: Any) -> str:
     return str(part.name) if isinstance(part, keras.Layer) else THE_LOSS
 
 
-def mismatch(specs: Any, error: Exception) -> UsageError:
+def mismatch(specs: Any, error: Exception) -> MismatchError:
     # AutoGraph puts a traceback in front of the message, and Keras its arguments behind it.
     message = re.sub(r'(?m)^\s*(in user code:|File ".*\n.*)\n', "", plain_text(error))
-    cause = " ".join(message.partition("Arguments received")[0].split())
-    return UsageError(
-        f"The step fails before any TPU is involved, as it would in fit. {type(error).__name__}: "
-        f"{cause[:800]}\nIt was given a batch of {specs}. Check that this matches the model, and "
-        "that data is (x, y) if the loss needs labels."
+    said = " ".join(message.partition("Arguments received")[0].split())
+    cause = f"{type(error).__name__}: {said[:800]}"
+    failure = MismatchError(
+        f"The step fails before any TPU is involved, as it would in fit. {cause}\nIt was given a "
+        f"batch of {specs}. Check that this matches the model, and that data is (x, y) if the loss "
+        "needs labels."
     )
+    failure.cause = cause
+    return failure
 
 
 def plain_text(error: Exception) -> str:

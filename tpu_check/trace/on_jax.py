@@ -15,8 +15,8 @@ import numpy as np
 from tpu_check import _internals
 from tpu_check.compile import compiler
 from tpu_check.errors import UsageError, VersionError
-from tpu_check.report import Finding
 from tpu_check.rules import attention
+from tpu_check.rules.finding import Finding, our_limit
 from tpu_check.trace import layouts
 from tpu_check.trace.isolation import build_by_calling, placeholders, with_spares
 from tpu_check.trace.layouts import Layout
@@ -26,6 +26,15 @@ WHOLE_SLICE = True
 # What JAX raises when a step needs a value, or a shape, that is not known until it runs.
 NEEDS_VALUES = re.compile(
     r"Concretization\w+Error|Tracer\w+ConversionError|NonConcrete\w+Error|Shapes must be 1D"
+)
+READS_A_METRIC = (
+    "'NoneType' object is not callable"  # Keras looks for an emptied one's initializer.
+)
+METRIC_IN_A_LAYER = Finding(
+    None,
+    "It updates a metric inside call(), and on JAX fit crashes on that.",
+    "Return the value from the model, and update the metric in compute_loss or compute_metrics.",
+    kind="crash",
 )
 
 
@@ -129,7 +138,10 @@ def lower_model(model: Any, specs: Any, layout: Layout) -> Lowered | list[Findin
         model.metrics_variables,
     )
     state = tuple([jax.ShapeDtypeStruct(v.shape, _dtype_of(v)) for v in group] for group in groups)
-    return _lower(model.train_step, state, axes, specs, layout, returns_state=True)
+    with contextlib.ExitStack() as undo:
+        for variable in model.metrics_variables:  # As fit does, so that only the state has them.
+            undo.enter_context(_internals.swapped_value(variable, None))
+        return _lower(model.train_step, state, axes, specs, layout, returns_state=True)
 
 
 def _dtype_of(variable: Any) -> Any:
@@ -189,16 +201,15 @@ def _lower(
     except VersionError:
         raise
     except Exception as error:  # The step is the user's code, and can raise anything.
+        if marks.failed_in and READS_A_METRIC in str(error):
+            return [*findings, dataclasses.replace(METRIC_IN_A_LAYER, layer=marks.failed_in)]
         if not NEEDS_VALUES.search(f"{error!r} {error}"):  # Keras may have changed its type.
             raise mismatch(specs, error) from error
         return [*findings, _needs_values(error, marks.failed_in)]
     try:
-        lowered = traced.lower(lowering_platforms=("tpu",))
+        hlo = hlo_for_a_tpu(traced)
     except (NotImplementedError, ValueError) as error:
-        if not re.search("callback|debug_print", str(traced.jaxpr)):
-            return [*findings, _not_exported(error)]
-        lowered = traced.lower()  # JAX writes a call to Python only for the devices that it has.
-    hlo = lowered.as_text("hlo", debug_info=True)
+        return [*findings, not_exported(error)]
 
     def export() -> Exported | Finding:
         try:
@@ -212,7 +223,7 @@ def _lower(
             compiler.need_flatbuffers()
             step, text = serialized_for_compiler(exported), exported.mlir_module()
         except (NotImplementedError, ValueError) as error:
-            return _not_exported(error)
+            return not_exported(error)
         identity = re.sub(r"(?m)^#loc.*\n| loc\(.*?\)(?=[,)\n])", "", text)
         identity += " ".join(type(layer).__name__ for layer in marks.layers)
         plan = {
@@ -224,9 +235,19 @@ def _lower(
         }
         return Exported(step, text, identity, plan)
 
-    batch = slice(len(flat_state), None)
+    batch = list(range(len(flat_state), len(flat_state) + len(flat_batch)))
     program = Traced(hlo, batch, layout.mesh, layout.batch_axes, axes)
     return Lowered(marks, program, export, findings)
+
+
+def hlo_for_a_tpu(traced: "jax.stages.Traced") -> str:
+    try:
+        lowered = traced.lower(lowering_platforms=("tpu",))
+    except (NotImplementedError, ValueError):
+        if not re.search("callback|debug_print", str(traced.jaxpr)):
+            raise
+        lowered = traced.lower()  # JAX writes a call to Python only for the devices that it has.
+    return str(lowered.as_text("hlo", debug_info=True))
 
 
 def _head_shards(layout: Layout) -> int:
@@ -243,17 +264,17 @@ def _needs_values(error: Exception, layer: str | None) -> Finding:
     return Finding(layer, message, fix, kind="unsupported_op")
 
 
-def _not_exported(error: Exception) -> Finding:
+def not_exported(error: Exception) -> Finding:
     said = plain_text(error)[:300]
     if "callback" in said or "specified backend" in said:
         message = (
             "The step calls back into Python, which a TPU allows but preflight cannot compile."
         )
         fix = "Take out the callback or jax.debug.print for this check. It stalls a TPU too."
-        return Finding(None, message, fix, "warning", limit=True)
+        return our_limit(message, fix)
     if "not found for platform tpu" in said or "only implemented on the CPU" in said:
         fix = "Rebuild it from other ops, or move it to the host."
         message = f"JAX has no TPU version of an op in the step: {said}"
         return Finding(None, message, fix, kind="unsupported_op")
     message = f"JAX could not export the step for the compiler: {said}"
-    return Finding(None, message, "Try it on a TPU, which may accept it.", "warning", limit=True)
+    return our_limit(message, "Try it on a TPU, which may accept it.")

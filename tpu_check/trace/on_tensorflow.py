@@ -11,18 +11,15 @@ import tensorflow as tf
 
 from tpu_check import _internals
 from tpu_check.errors import UsageError
-from tpu_check.report import Finding
+from tpu_check.rules.finding import Finding, our_limit
 from tpu_check.trace.isolation import build_by_calling, placeholders, with_spares
-from tpu_check.trace.layouts import Layout
+from tpu_check.trace.layouts import Layout, variable_bytes
 from tpu_check.trace.lowered import LAYER_MARK, THE_LOSS, Exported, Lowered, Marks, Traced, mismatch
 
 WHOLE_SLICE = False
-NO_XLA = Finding(
-    None,
+NO_XLA = our_limit(
     "Not checked here: this build of TensorFlow, like the one for TPUs, has no XLA for the CPU.",
     "Run preflight on a CPU runtime or any machine with the ordinary build, or on the JAX backend.",
-    "warning",
-    limit=True,
 )
 
 
@@ -62,16 +59,25 @@ def prepared(model: Any, specs: Any) -> Iterator[bool]:
         variables = [*model.variables, *model.metrics_variables]
         for metric in keras.tree.flatten(_internals.given_metrics(model)):
             variables += getattr(metric, "variables", [])
-        for variable in {id(variable): variable for variable in variables}.values():
-            value = variable.value
-            if isinstance(value, tf.distribute.DistributedValues) or "CPU:0" not in value.device:
-                plain = tf.Variable(tf.zeros(value.shape, value.dtype), trainable=value.trainable)
-                undo.enter_context(_internals.swapped_value(variable, plain))
+        undo.enter_context(on_plain_variables(variables))
         undo.enter_context(with_spares(model))
         if type(model).train_step is keras.Model.train_step and callable_on_batch:
             with unallocated():  # Any other step builds its own.
                 model.optimizer.build(model.trainable_variables)
         yield callable_on_batch
+
+
+@contextlib.contextmanager
+def on_plain_variables(variables: list[Any]) -> Iterator[None]:
+    """XLA cannot trace a variable that a strategy made, so each gets a stand-in for a while."""
+    with contextlib.ExitStack() as undo:
+        for variable in {id(variable): variable for variable in variables}.values():
+            value = variable.value
+            if isinstance(value, tf.distribute.DistributedValues) or "CPU:0" not in value.device:
+                with tf.device("/CPU:0"):
+                    plain = tf.Variable(tf.zeros(value.shape, value.dtype), value.trainable)
+                undo.enter_context(_internals.swapped_value(variable, plain))
+        yield
 
 
 def lower_model(model: Any, specs: Any, layout: Layout) -> Lowered | list[Finding]:
@@ -122,8 +128,11 @@ def lower_function(
             hlo = program_as(stage="hlo")
         except (ValueError, RuntimeError, tf.errors.OpError) as error:
             return _explain(str(error), traced.graph.as_graph_def(), marks)
-    batch = slice(len(flat_specs))
-    return Lowered(marks, Traced(hlo, batch, layout.mesh, layout.batch_axes, None), export)
+    batch, summed = (
+        list(range(len(flat_specs))),
+        sum(map(variable_bytes, traced.trainable_variables)),
+    )
+    return Lowered(marks, Traced(hlo, batch, layout.mesh, layout.batch_axes, None, summed), export)
 
 
 @functools.cache

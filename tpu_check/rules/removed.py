@@ -1,0 +1,87 @@
+"""Names that older tutorials use, and what replaces each. Troubleshooting shows this table too."""
+
+import re
+from typing import NamedTuple
+
+
+class Removed(NamedTuple):
+    name: str
+    pattern: str  # Is looked for in the exception, the line that failed and the modules below it.
+    replacement: str
+
+
+IN_A_SCOPE = "Build and compile the model inside the scope of a `tf.distribute.TPUStrategy`"
+REMOVED = [
+    Removed(
+        "`tf.contrib.tpu.keras_to_tpu_model`",
+        r"keras_to_tpu_model",
+        f"{IN_A_SCOPE}, as lessons 8 and 9 do.",
+    ),
+    Removed(
+        "`tf.contrib`",
+        r"tensorflow\.contrib|attribute 'contrib'|name 'contrib'",
+        f"{IN_A_SCOPE}. Its resolver is `tf.distribute.cluster_resolver.TPUClusterResolver`.",
+    ),
+    Removed(
+        "`sync_to_cpu()`",
+        r"sync_to_cpu",
+        "Save the model, and load it outside the strategy's scope.",
+    ),
+    Removed(
+        "`COLAB_TPU_ADDR`, `TPU_NAME`",
+        r"COLAB_TPU_ADDR|KeyError: 'TPU_NAME'",
+        'A TPU is now attached to its runtime. Use `TPUClusterResolver("local")`.',
+    ),
+    Removed(
+        "`jax.tools.colab_tpu.setup_tpu()`",
+        r"colab_tpu|setup_tpu",
+        "Delete it. JAX finds the TPU by itself.",
+    ),
+    Removed(
+        "`tensorflow.python.keras`",
+        r"tensorflow\.python\.keras|tensorflow\.python import keras",
+        "That is a private copy of Keras 2. Import everything from `keras`.",
+    ),
+    Removed(
+        "`tf.train.AdamOptimizer` and its kin",
+        r"train\.\w+Optimizer|train' has no attribute '\w+Optimizer|CrossShardOptimizer",
+        "Use `keras.optimizers.Adam` and its kin. The strategy adds up the gradients.",
+    ),
+    Removed(
+        "`tf.Session`, `tf.placeholder`",
+        r"no attribute '(Session|InteractiveSession|placeholder|get_session)'",
+        'Use a `tf.function`, and `tf.config.list_logical_devices("TPU")` for the devices.',
+    ),
+    Removed(
+        "`tf.estimator`, `TPUEstimator`",
+        r"attribute 'estimator'|TPUEstimator",
+        f"{IN_A_SCOPE}, and call `fit`.",
+    ),
+    Removed(
+        "`experimental_run_v2`, `experimental_steps_per_execution`",
+        r"experimental_run_v2|experimental_steps_per_execution",
+        "Use `strategy.run`, and `steps_per_execution`.",
+    ),
+    Removed(
+        "`fit_generator`",
+        r"attribute '(fit|evaluate|predict)_generator'",
+        "Give the generator to `fit`.",
+    ),
+    Removed("`Adam(lr=...)`", r"not recognized: \{'lr'", "Write `learning_rate=`."),
+    Removed("`metric.reset_states()`", r"attribute 'reset_states'", "Call `reset_state()`."),
+    Removed(
+        '`save_weights("model.h5")`',
+        r"must end in `\.weights\.h5`",
+        "Use a name that ends in `.weights.h5`.",
+    ),
+    Removed(
+        "A Keras variable passed to `jax.jit`",
+        r"(?=.*keras[\w.]*Variable).*(valid JAX type|abstract array)|__jax_array__",
+        "Pass its array, as in `[v.value for v in model.trainable_variables]`.",
+    ),
+]
+
+
+def replacement_for(text: str) -> str | None:
+    found = next((each for each in REMOVED if re.search(each.pattern, text)), None)
+    return found and f"{found.name} no longer works. {found.replacement}"
