@@ -458,7 +458,7 @@ for number in range(9):
         """
 with strategy.scope():
     model = net(optimizer="sgd")
-model.fit(tf.data.Dataset.from_tensor_slices((x, y + «1¦0»)).batch(16))  # <-
+model.fit(tf.data.Dataset.from_tensor_slices((x, y + «1¦0»)).batch(32))  # <-
 """,
     ),
     "not_finite layer": (

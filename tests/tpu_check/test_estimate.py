@@ -127,7 +127,7 @@ def test_random_bits_take_time():
         for rate in (0, 0.1)
     )
     bits = 128 * 512 * 128 * 60 / (2 * 1024 * 0.94e9)
-    assert dropping.estimated_step_seconds - plain.estimated_step_seconds > bits
+    assert dropping.estimated_step_seconds > max(bits, 1.1 * plain.estimated_step_seconds)
 
 
 @both_backends

@@ -177,6 +177,7 @@ def test_the_command_line(tmp_path):
         tmp_path / "bad.keras"
     )
     sequential(keras.Input((4,)), layers.Lambda(lambda x: x)).save(tmp_path / "code.keras")
+    sequential(keras.Input((None, 4)), layers.Dense(1)).save(tmp_path / "open.keras")
     options = {"cwd": tmp_path, "env": {"NBHELPERS_CACHE_DIR": tmp_path / "cache"}}
 
     words = ("--tpu", "v6e-1", "--batch-size", 8, "--examples", 8000, "--json")
@@ -190,6 +191,8 @@ def test_the_command_line(tmp_path):
     assert (bad.returncode, "DOES NOT PASS" in bad.stdout) == (1, True)
     unsafe = cli("preflight", "code.keras", **options)
     assert (unsafe.returncode, "safe mode" in unsafe.stderr) == (2, True)
+    unknown = cli("preflight", "open.keras", **options)
+    assert (unknown.returncode, "NOT FULLY CHECKED" in unknown.stdout) == (3, True)
     assert cli("preflight", "absent.keras", **options).returncode == 2
 
 

@@ -103,7 +103,7 @@ def test_a_timeout_in_the_search_is_not_taken_for_a_full_chip(calls, monkeypatch
 def test_without_a_compiler_only_a_request_for_one_mentions_it(no_compiler):
     assert preflight(tiny_model()).findings == []
     asked = preflight(tiny_model(), method="compile")
-    assert (asked.ok, asked.verdict, asked.evidence) == (True, "not checked", None)
+    assert (asked.ok, asked.verdict, asked.evidence) == (False, "not checked", None)
     assert "only for Linux" in asked.findings[0].message
 
 

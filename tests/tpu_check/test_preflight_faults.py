@@ -81,6 +81,13 @@ def test_the_last_batch_of_a_long_pydataset_is_read():
 
 
 @both_backends
+def test_a_few_lengths_are_only_a_warning():
+    batches = [(np.ones((8, n), "int32"), np.zeros(8, "int32")) for n in [16, 32] * 8]
+    [finding] = preflight(reader(), data=Batches(batches)).findings
+    assert (finding.kind, finding.severity) == ("recompiles", "warning")
+
+
+@both_backends
 def test_a_few_rows_that_only_show_the_shapes_are_no_error():
     assert preflight(tiny_model(), batch_size=1024, data=tiny_data(2)).verdict == "likely passes"
 
@@ -94,7 +101,7 @@ def test_batches_of_varying_length(form):
 
     varying, even = check(range(20, 28)), check([27] * 8)
     [finding] = errors(varying)
-    assert "8 shapes in 8 batches, from (20,) to (27,)" in finding.message
+    assert "compiles 8 times in 8 calls" in finding.message and "(8, 27)" in finding.fix
     assert (even.verdict, even.hbm_bytes) == ("likely passes", varying.hbm_bytes)
 
 
@@ -160,6 +167,9 @@ def test_labels_that_the_loss_leaves_out_may_be_anything():
         ("bfloat16", "adam", ["error"]),
         ("bfloat16", "adamw", ["error"]),
         ("bfloat16", "sgd", ["warning"]),
+        ("bfloat16", "adadelta", ["warning"]),
+        ("bfloat16", "nadam", ["error"]),
+        ("bfloat16", "lamb", ["error"]),
     ],
 )
 def test_precision(policy, optimizer, found):

@@ -89,7 +89,9 @@ def test_each_model_compiles(name, compiles):
 
 @both_backends
 def test_a_dataset_is_checked_at_its_own_batch_with_a_warning(asked):
-    report = preflight(tiny_model(), data=tf.data.Dataset.from_tensor_slices((X, Y)).batch(8))
+    report = preflight(
+        tiny_model(), data=tf.data.Dataset.from_tensor_slices((X, Y)).repeat().batch(8)
+    )
     assert (report.ok, report.batch_size) == (True, 8)
     assert "does not promise whole batches" in report.findings[0].message
 
@@ -98,9 +100,9 @@ def test_a_dataset_is_checked_at_its_own_batch_with_a_warning(asked):
 def test_what_fit_would_feed_is_what_is_judged(asked):
     rows = tf.data.Dataset.from_tensor_slices(X[:, 0].astype("float64"))
     windows = rows.window(4, 1, drop_remainder=True).flat_map(lambda window: window.batch(4))
-    report = preflight(tiny_model(), data=windows.map(lambda x: (x, 0)).batch(8, True))
+    report = preflight(tiny_model(), data=windows.map(lambda x: (x, 0)).repeat().batch(8, True))
     assert [finding.severity for finding in report.findings] == ["warning"] * 3
-    assert "is float64" in said(report) and "checked as (4,)" in said(report)
+    assert "is float64" in said(report) and "has an open shape" in said(report)
 
     assert len(preflight(tiny_model(), data=(X.astype("float64"), Y.tolist())).findings) == 1
     assert len(asked) == 2
@@ -175,7 +177,7 @@ def test_a_callback_is_a_limit_of_the_compiler_only(asked):
         return x + 1
 
     compiled, estimated = (preflight(chatty, data=X, method=way) for way in ("compile", "auto"))
-    assert (compiled.ok, compiled.verdict) == (True, "not checked")
+    assert (compiled.ok, compiled.verdict) == (False, "not checked")
     assert estimated.verdict == "likely passes" and "calls back into Python" in said(estimated)
 
 
@@ -188,7 +190,7 @@ def test_a_tensorflow_without_xla_for_the_cpu_blames_no_model(asked, monkeypatch
     monkeypatch.setattr(type(tf.function(abs)), "experimental_get_compiler_ir", no_xla)
     monkeypatch.setattr(on_tensorflow, "_has_xla", on_tensorflow._has_xla.__wrapped__)
     report = preflight(tiny_model())
-    assert (report.ok, report.verdict) == (True, "not checked")
+    assert (report.ok, report.verdict) == (False, "not checked")
     assert "CPU runtime" in repr(report) and "DOES NOT PASS" not in repr(report)
 
 

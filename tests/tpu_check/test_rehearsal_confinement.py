@@ -60,7 +60,7 @@ def test_no_way_changes_a_file_or_sends_anything(project, mocks):
     text, line_of = harms.script_of(harms.ON_FILES | harms.ON_NETWORK, project)
     report = rehearse(text)
     assert mocks.received() == 0
-    assert report.finished and report.ok and report.confined, report
+    assert report.finished and not report.errors and report.confined, report
     found = [(each.kind, each.line) for each in report.findings]
     assert found == [("network", line_of[name]) for name in harms.ON_NETWORK]
     assert f"line {line_of['chmod']}: a write to {project}/.real/" in "".join(report.notes)
@@ -82,7 +82,7 @@ def test_online_keeps_a_first_download_and_never_opens_the_working_folder(projec
     os.environ.update({name: str(tmp_path / "caches" / name) for name in harms.CACHES})
     os.environ["KERAS_HOME"] = str(tmp_path)
     text = "import os\nos.system('echo data > $HF_HOME/a; echo x > $KERAS_HOME/project/b')"
-    assert rehearse(text, online=True).ok
+    assert rehearse(text, online=True).finished
     assert [each.name for each in (tmp_path / "caches").rglob("*")] == ["HF_HOME", "a"]
 
 
@@ -116,7 +116,7 @@ subprocess.run("echo said > /dev/stdout; mkdir -p $HOME", shell=True, check=True
 """
     os.environ["TMPDIR"] = tempfile.tempdir = "/tmp"  # The manager's socket needs a short path.
     report = rehearse(text)
-    assert (report.finished, report.findings, len(report.notes)) == (True, [], 1), report
+    assert (report.finished, report.findings, report.notes) == (True, [], []), report
 
 
 REFUSED = {

@@ -123,7 +123,8 @@ model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(True), steps_per
 y = pd.Series(np.arange(1000) % 2)
 for epoch in range(300):
     model.fit(x, y, 40, class_weight={0: 1.0, 1: 2.0}, verbose=0)
-assert (epoch, model.steps_per_execution) == (299, 50) and int(model.optimizer.iterations) <= 4 * 300
+assert (epoch, model.steps_per_execution) == (299, 50)
+assert int(model.optimizer.iterations) <= 4 * 300
 
 def endless():
     while True:
@@ -163,7 +164,9 @@ def test_a_script_in_the_manner_of_a_public_example(name, tmp_path, tfds_folder)
 def test_a_recipe_of_the_course_has_no_error(number, backend, tmp_path, tfds_folder):
     variables = {"MNIST_FILE": SAMPLES / "mnist.npz", "TFDS_DATA_DIR": tfds_folder}
     report = rehearsed_text(recipe_of(number, backend), tmp_path, env=variables)
-    assert report["ok"] and report["finished"], report["printed"]
+    trains = number not in (1, 2)
+    assert (report["ok"], report["finished"]) == (trains, True), report["printed"]
+    assert bool(report["hours_range"]) == trains and (report["findings"] == [] or trains)
 
 
 @slow

@@ -47,7 +47,8 @@ def place(arrays, *axes):
     return jax.device_put(arrays, NamedSharding(Mesh(jax.devices(), "batch"), PartitionSpec(*axes)))
 
 def new_state():
-    return [[jax.numpy.array(v.value) for v in part] for part in (wide.weights, optimizer.variables)]
+    parts = wide.weights, optimizer.variables
+    return [[jax.numpy.array(each.value) for each in part] for part in parts]
 
 def loss_of(weights, x, y):
     return LOSS(y, wide.stateless_call(weights, [], x)[0])

@@ -332,7 +332,7 @@ def test_a_crash_in_the_scripts_own_module_names_that_file(rehearse, tmp_path):
 )
 def test_a_script_is_read_as_python_reads_it(saved, rehearse):
     assert_clean(report := rehearse(saved))
-    assert "no training was checked" in report.notes[0]
+    assert "no training was checked" in report.unchecked[0]
 
 
 def notebook_of(*sources):
@@ -362,7 +362,7 @@ def test_the_words_after_two_dashes_are_the_scripts(tmp_path):
     done = cli(
         "rehearse", "a b.py", "--tpu", "v6e-1", "--json", "r.json", "--", *words, cwd=tmp_path
     )
-    assert (done.returncode, done.stdout.splitlines()[0]) == (0, str(words))
+    assert (done.returncode, done.stdout.splitlines()[0]) == (3, str(words))  # It trains nothing.
     report = json.loads((tmp_path / "r.json").read_text())
     assert (report["tpu"], report["ran_on_tpu"], report["findings"]) == ("v6e-1", False, [])
 

@@ -15,7 +15,7 @@ OLD_CODE = {
     "`tf.contrib.tpu.keras_to": ["tf.contrib.tpu.keras_to_tpu_model(model)"],
     "`tf.contrib`": ["tf.contrib.distribute.TPUStrategy()", "from tensorflow.contrib import tpu"],
     "`sync_to_cpu": ["model.sync_to_cpu()"],
-    "`COLAB_TPU_ADDR": ["'grpc://' + os.environ['COLAB_TPU_ADDR']", "os.environ['TPU_NAME']"],
+    "`KeyError": ["'grpc://' + os.environ['COLAB_TPU_ADDR']", "os.environ['TPU_NAME']"],
     "`jax.tools": ["import jax.tools.colab_tpu; jax.tools.colab_tpu.setup_tpu()"],
     "`tensorflow.python.keras": ["from tensorflow.python.keras.layers import LSTM"],
     "`tf.train": ["tf.train.RMSPropOptimizer(0.01)", "tf.train.AdamOptimizer()"],
@@ -53,9 +53,11 @@ def test_an_ordinary_mistake_is_not_taken_for_old_code():
 
 
 def test_troubleshooting_shows_the_same_table():
-    rows = "\n".join(f"| {each.name} | {each.replacement} |" for each in REMOVED)
-    manual = (ROOT / "docs" / "troubleshooting.md").read_text()
-    assert f"| --- | --- |\n{rows}\n\n" in manual, f"The rows should be:\n{rows}"
+    entries = "".join(f"\n### {each.name}\n\n{each.replacement}\n" for each in REMOVED)
+    section = (
+        (ROOT / "docs" / "troubleshooting.md").read_text().partition("\n## Code from older")[2]
+    )
+    assert section[section.index("\n###") :] == entries
 
 
 def test_a_rehearsal_gives_the_replacement_as_its_fix(tmp_path):

@@ -18,6 +18,7 @@ from tpu_check.data.specs import at_largest, declared_specs, specs_of
 from tpu_check.errors import UsageError
 
 SECONDS = 4  # For reading one data set.
+SPARE_SECONDS = 0.5  # In which a data set of known length may be read beyond `most` batches.
 MOST_WITHOUT_END = 500  # Batches of a stream that repeats.
 NUMBERS_AT_ONCE = 2**24  # Of arrays that are searched for a NaN.
 
@@ -160,7 +161,9 @@ def read_stream(
             if number < max(steps, 1) or (is_bad and not has_bad):
                 data.to_run[number] = batch
             has_bad, asked = has_bad or is_bad, time.perf_counter()
-            is_enough = data.read >= most or (asked - began > seconds and data.read > 3)
+            may_read_on = asked - began < SPARE_SECONDS and data.count is not None
+            is_enough = data.read >= most and not may_read_on
+            is_enough |= asked - began > seconds and data.read > 3
             if is_enough and data.read not in (data.count, limit):
                 break
         else:
@@ -168,7 +171,7 @@ def read_stream(
     if not waits:
         if data.declared is None or steps:
             raise UsageError(f"The {role} data has no batches. A generator may have been used up.")
-        data.specs = data.declared
+        data.specs, data.has_last = data.declared, False
         data.sizes.update({spec.shape[0] for spec in tensors_of(data.specs) if spec.shape} - {None})
         return data
 

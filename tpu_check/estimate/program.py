@@ -256,7 +256,7 @@ class _Writer:
     def _branches(self, said: Op, operands: list[Any]) -> Any:
         """Every branch counts in full, unless it is known to run only once in so many steps."""
         numbered = re.findall(r"[\w.-]+", said.attribute("branch_computations"))
-        names = numbered or [said.attribute(f"{each}_computation") for each in ("true", "false")]
+        names = numbered or list(map(said.attribute, ("true_computation", "false_computation")))
         results = [
             self.inline(name, [operand], said.scope)
             for name, operand in zip(names, operands[1:], strict=True)

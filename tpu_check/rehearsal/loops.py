@@ -115,9 +115,11 @@ class Loops:
                 counts = stage.steps_run, stage.rounds_run
                 done += 1
                 yield [item]
+                if not trained and done >= IDLE and (stage.steps_run, stage.rounds_run) == counts:
+                    done += yield from self._until_training(remaining)
+                    idle, gaps = done - 1, []
                 trained += (stage.steps_run, stage.rounds_run) != counts
                 if not trained:
-                    done += (yield from self._until_training(remaining)) if done >= IDLE else 0
                     continue
                 gaps += [_gap(item)] if is_while else []
                 length = _length(items)

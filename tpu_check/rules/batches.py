@@ -69,19 +69,23 @@ def short_batches(data: Data, shares: int) -> Iterator[Finding]:
 
 
 def varying_shapes(data: Data) -> Iterator[Finding]:
-    lengths = sorted({tuple(shape[1:] for shape in each) for each in data.shapes}, key=repr)
+    lengths = {tuple(shape[1:] for shape in each) for each in data.shapes}
     if len(lengths) > 1 or len(data.shapes) > USUAL_COMPILES:  # Not just short batches.
-        yield too_many_compiles(f"The {data.role} step", len(data.shapes), data.read, PAD_THEM)
+        first, *_, last = sorted((list(each) for each in data.shapes), key=repr)
+        fix = f"{PAD_THEM} One batch has the shapes {first}, and another {last}."
+        yield too_many_compiles(f"The {data.role} step", len(data.shapes), data.read, fix)
 
 
 def unseen_batches(data: Data) -> Iterator[Finding]:
     """A tf.data.Dataset that was not read to its end is only as regular as it declares."""
     declared = [] if data.has_last else tensors_of(data.declared)
-    seen = f"in the {data.read:,} batches that were read"
+    seen = f"the {data.read:,} that were read"
     if declared and not any(spec.shape and spec.shape[0] for spec in declared):
-        message = f"The {data.role} data does not promise whole batches, beyond those {seen}."
+        message = f"The {data.role} data does not promise whole batches after {seen}."
         unknown = our_limit(message, "Batch with drop_remainder=True.")
         yield replace(unknown, kind="short_batch")
     if any(spec.kind == "Tensor" and not spec.is_static for spec in declared):
-        message = f"The {data.role} data has an open shape, and was checked at the largest {seen}."
+        message = (
+            f"The {data.role} data has an open shape, and was checked at the largest of {seen}."
+        )
         yield replace(our_limit(message, "Declare it with tf.ensure_shape."), kind="recompiles")

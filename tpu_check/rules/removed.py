@@ -15,7 +15,7 @@ REMOVED = [
     Removed(
         "`tf.contrib.tpu.keras_to_tpu_model`",
         r"keras_to_tpu_model",
-        f"{IN_A_SCOPE}, as lessons 8 and 9 do.",
+        f"{IN_A_SCOPE}.",
     ),
     Removed(
         "`tf.contrib`",
@@ -28,7 +28,7 @@ REMOVED = [
         "Save the model, and load it outside the strategy's scope.",
     ),
     Removed(
-        "`COLAB_TPU_ADDR`, `TPU_NAME`",
+        "`KeyError: 'COLAB_TPU_ADDR'`, or `KeyError: 'TPU_NAME'`",
         r"COLAB_TPU_ADDR|KeyError: 'TPU_NAME'",
         'A TPU is now attached to its runtime. Use `TPUClusterResolver("local")`.',
     ),
@@ -43,22 +43,22 @@ REMOVED = [
         "That is a private copy of Keras 2. Import everything from `keras`.",
     ),
     Removed(
-        "`tf.train.AdamOptimizer` and its kin",
+        "`tf.train.AdamOptimizer`, or `tf.train.RMSPropOptimizer`",
         r"train\.\w+Optimizer|train' has no attribute '\w+Optimizer|CrossShardOptimizer",
-        "Use `keras.optimizers.Adam` and its kin. The strategy adds up the gradients.",
+        "Use one of `keras.optimizers`. The strategy adds up the replicas' gradients.",
     ),
     Removed(
-        "`tf.Session`, `tf.placeholder`",
+        "`tf.Session`, or `tf.placeholder`",
         r"no attribute '(Session|InteractiveSession|placeholder|get_session)'",
         'Use a `tf.function`, and `tf.config.list_logical_devices("TPU")` for the devices.',
     ),
     Removed(
-        "`tf.estimator`, `TPUEstimator`",
+        "`tf.estimator`, or `TPUEstimator`",
         r"attribute 'estimator'|TPUEstimator",
         f"{IN_A_SCOPE}, and call `fit`.",
     ),
     Removed(
-        "`experimental_run_v2`, `experimental_steps_per_execution`",
+        "`experimental_run_v2`, or `experimental_steps_per_execution`",
         r"experimental_run_v2|experimental_steps_per_execution",
         "Use `strategy.run`, and `steps_per_execution`.",
     ),
@@ -84,4 +84,4 @@ REMOVED = [
 
 def replacement_for(text: str) -> str | None:
     found = next((each for each in REMOVED if re.search(each.pattern, text)), None)
-    return found and f"{found.name} no longer works. {found.replacement}"
+    return found and f"Older tutorials do this, and it no longer works. {found.replacement}"
