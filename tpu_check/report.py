@@ -69,8 +69,8 @@ def duration(hours: float) -> str:
 
 
 def allowance(hours_range: tuple[float, float]) -> str:
-    low, high = map(duration, hours_range)
-    return f"{low} to {high} with the calls from Python, if nothing waits for input"
+    span = " to ".join(map(duration, hours_range)) if hours_range[1] >= 1 / 60 else "a minute"
+    return f"Allow {span}, and more for compiling, validation and any wait for input."
 
 
 @dataclass
@@ -193,7 +193,7 @@ class Report:
         if self.estimated_hours is not None:
             quota.append(f"about {duration(self.estimated_hours)} for the steps alone")
         if self.hours_range:
-            quota.append(f"Allow {allowance(self.hours_range)}.")
+            quota.append(allowance(self.hours_range))
         return [("Work", work), ("Communication", exchange), ("Step time", time), ("Run", quota)]
 
     def _rows(self) -> list[tuple[str, list[str]]]:

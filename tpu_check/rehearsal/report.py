@@ -114,13 +114,12 @@ class Rehearsal:
             sections.append((title, each.source, each.sentences))
         sections += [(f"Estimate for {fit}", fit.source, [self._cost(fit)]) for fit in self.fits]
         if len(self.fits) > 1 and self.hours_range:
-            total = f"Allow {allowance(self.hours_range)}."
-            sections.append(("Estimate for the whole run", "", [total]))
+            sections.append(("Estimate for the whole run", "", [allowance(self.hours_range)]))
         lists = {"Not finished": self.unchecked, "Not checked": self.notes}
         return sections + [(title, "", said) for title, said in lists.items() if said]
 
     def _cost(self, fit: Fit) -> str:
-        said = [f"{fit.steps:,} steps" if fit.steps is not None else "An unknown number of steps"]
+        said = [f"{fit.steps:,} step(s)" if fit.steps is not None else "An unknown number of steps"]
         said[0] += f" at a batch of {fit.batch_size:,}." if fit.batch_size else "."
         if fit.hbm_bytes is not None:
             memory, limit = size_text(fit.hbm_bytes), size_text(self.hbm_limit_bytes)
@@ -128,9 +127,7 @@ class Rehearsal:
         if fit.step_seconds:
             said.append(f"About {milliseconds(fit.step_seconds)} a step.")
         if fit.hours_range:
-            said.append(
-                f"Allow {allowance(fit.hours_range)}, and more for validation and compiles."
-            )
+            said.append(allowance(fit.hours_range))
         return " ".join(said)
 
     def __repr__(self) -> str:
