@@ -61,7 +61,7 @@ jitted, state = jax.jit(step, donate_argnums=0), place(new_state())
 for _ in range(100_000):
     state, loss = jitted(state, place((x[:64], y[:64]), "batch"))  # plain
 
-loop = jax.jit(lambda state, stack: jax.lax.scan(step, state, stack), donate_argnums=0)
+loop = jax.jit(lambda state, stack: jax.lax.scan(jitted, state, stack), donate_argnums=0)
 for _ in range(300):
     stack = place((x.reshape(10, 64, 4), y.reshape(10, 64)), None, "batch")
     state, losses = loop(state, stack)  # many in a call

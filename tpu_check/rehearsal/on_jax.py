@@ -87,15 +87,18 @@ class _Jitted:
         self, transform: Any, function: Any, more: Any, options: Any, stage: Stage
     ) -> None:
         self._stage, self._traces, self._is_pmap = stage, 0, transform is not _jit
+        self._has_update = False  # In its latest trace.
         self._has_static = any("static" in name for name in options)
         self._steps: dict[object, Any] = {}  # By the arguments' shapes. None if it does not train.
         self._results: dict[object, Any] = {}  # The latest of each step that was run.
 
         @functools.wraps(function, updated=())
         def counted(*args: Any, **kwargs: Any) -> Any:
-            self._traces += 1
+            self._traces, updates = self._traces + 1, stage.updates_seen
             with stage.busy(), _watching_layers(stage):
-                return function(*args, **kwargs)
+                results = function(*args, **kwargs)
+            self._has_update = stage.updates_seen > updates
+            return results
 
         name = getattr(function, "__name__", "").replace("<lambda>", "") or "A jitted function"
         # Each argument has to stay in the program, so that the two can be matched.
@@ -115,13 +118,15 @@ class _Jitted:
         return self if instance is None else types.MethodType(self, instance)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._stage.is_busy:
-            return self._jitted(*args, **kwargs)
+        if self._stage.is_busy:  # A trace that JAX has kept does not call the optimizer again.
+            results = self._jitted(*args, **kwargs)
+            self._stage.updates_seen += self._has_update
+            return results
         return self._watch.run(lambda: self._call(args, kwargs), _losses_in)
 
     def _call(self, args: Any, kwargs: Any) -> Any:
         stage, run = self._stage, functools.partial(self._jitted, *args, **kwargs)
-        is_idle = self._watch.calls and not self._watch.trains
+        is_idle = self._watch.calls and not (self._watch.trains or self._has_static)
         if is_idle or not (stage.review and stage.review.on_jax):
             return run()
         leaves, structure = jax.tree.flatten((args, kwargs))
@@ -154,10 +159,8 @@ class _Jitted:
     def _new_step(self, args: Any, kwargs: Any) -> Any:
         from tpu_check.rehearsal.own_jax import JittedStep
 
-        stage, updates, traces = self._stage, self._stage.updates_seen, self._traces
         traced = self._tracer.trace(*args, **kwargs)
-        trains = stage.updates_seen > updates or (self._watch.trains and self._traces == traces)
-        return JittedStep(stage.review, traced, self._is_pmap) if trains else None
+        return JittedStep(self._stage.review, traced, self._is_pmap) if self._has_update else None
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Gives a script on TensorFlow logical replicas for its TPU. No resolver contacts anything."""
 
 import builtins
+import collections
 import functools
 import re
 import time
@@ -66,7 +67,8 @@ class _OwnSteps:
         self._stage, self._run = stage, tf.distribute.MirroredStrategy.run
         self._ran: list[Any] = []  # In the call that is running, and so are the two counts.
         self._asked = self._allowed = 0
-        self._seconds = 0.0
+        self._seconds: dict[object, float] = collections.defaultdict(float)  # In each function.
+        self._most = 0  # Passes of each loop.
 
     def run(self, strategy: Any, fn: Any, args: Any, kwargs: Any) -> Any:
         run = functools.partial(self._run, strategy, fn, args, kwargs)
@@ -81,23 +83,24 @@ class _OwnSteps:
         """The first of a `tf.range`. Once enough data has been searched, they are very few."""
 
         def allow(asked: Any) -> Any:
-            most = MOST_PASSES if self._seconds < SECONDS_IN_A_LOOP else max(self._stage.steps, 1)
             self._asked += int(asked)
-            self._allowed += min(int(asked), most)
-            return np.int32(most)
+            self._allowed += min(int(asked), self._most)
+            return np.int32(self._most)
 
         if tf.executing_eagerly():
             return passes
         return passes[: tf.ensure_shape(tf.numpy_function(allow, [tf.size(passes)], tf.int32), ())]
 
-    def around(self, call: Callable[[], Any]) -> Any:
+    def around(self, function: object, call: Callable[[], Any]) -> Any:
         self._asked = self._allowed = 0
+        has_time = self._seconds[id(function)] < SECONDS_IN_A_LOOP
+        self._most = MOST_PASSES if has_time else max(self._stage.steps, 1)
         began, updates = time.monotonic(), self._stage.updates_seen
         try:
             return call()
         finally:  # A loop may well end by running out of data.
             if self._ran and self._stage.updates_seen == updates:  # Tracing does not count.
-                self._seconds += time.monotonic() - began
+                self._seconds[id(function)] += time.monotonic() - began
             if self._ran and self._asked > self._allowed:
                 self._stage.note(
                     f"{self._stage.here()}: only the first batches of each call were searched."
@@ -174,7 +177,7 @@ def _watch_functions(stage: Stage, own: _OwnSteps) -> None:
             traces = function.experimental_get_tracing_count if is_own else lambda: 0
             function.rehearsal = Compiled(stage, code.co_name if is_own else "The step", traces)
         return function.rehearsal.run(
-            lambda: own.around(lambda: call(function, *args, **kwargs)), _losses_in
+            lambda: own.around(function, lambda: call(function, *args, **kwargs)), _losses_in
         )
 
     function_type.__call__ = watched_call
