@@ -1,4 +1,4 @@
-"""What an estimate costs, in time and host memory. Each model gets a fresh process."""
+"""What an estimate costs, here and at another commit. Each model gets a fresh process."""
 
 import argparse
 import contextlib
@@ -8,12 +8,15 @@ import subprocess
 import sys
 import time
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import nbhelpers
 import tpu_check
+from benchmarks.commits import ROOT, checkout_of
 
 MODELS = ("small_cnn", "ResNet50", "Gemma 7B's shape", "4 blocks", "40 blocks")
+SECONDS = 3  # Their column in a row.
 
 
 def measure(name: str, backend: str) -> str:
@@ -36,17 +39,27 @@ def measure(name: str, backend: str) -> str:
     return f"| {name} | {backend} | {verdict} | {seconds:.1f} | {peak / 1e6:.1f} |"
 
 
+def row_at(root: Path, name: str, backend: str) -> list[str]:
+    command = [sys.executable, "-m", "benchmarks.preflight", "--only", name, backend]
+    row = subprocess.check_output(command, cwd=root, text=True, stderr=subprocess.DEVNULL)
+    return row.strip("| \n").split(" | ")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("commit", nargs="?", default="HEAD", help="the one to compare with")
     parser.add_argument("--only", nargs=2, metavar=("MODEL", "BACKEND"))
-    if only := parser.parse_args().only:
-        print(measure(*only))
+    arguments = parser.parse_args()
+    if arguments.only:
+        print(measure(*arguments.only))
         return
-    print("| Model | Backend | Verdict | Seconds | Peak, GB |\n" + "| --- " * 5 + "|", flush=True)
-    for backend in ("jax", "tensorflow"):
-        for name in MODELS:
-            command = [sys.executable, "-m", "benchmarks.preflight", "--only", name, backend]
-            subprocess.run(command, check=True)
+    print("| Model | Backend | Verdict | Seconds | Peak, GB | Against |\n" + "| --- " * 6 + "|")
+    with checkout_of(arguments.commit) as other:
+        for backend in ("jax", "tensorflow"):
+            for name in MODELS:
+                ours, theirs = (row_at(root, name, backend) for root in (ROOT, other))
+                ratio = float(ours[SECONDS]) / float(theirs[SECONDS])
+                print(f"| {' | '.join(ours)} | {ratio:.2f}x |", flush=True)
 
 
 if __name__ == "__main__":

@@ -10,18 +10,18 @@ import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.commits import ROOT, checkout_of
 from nbhelpers.datasets import SAMPLES
 from nbhelpers.environment import OFFLINE
 from nbhelpers.tools.lessons import all_lessons
 from scripts.cells import programs_of
 
-ROOT = Path(__file__).resolve().parents[1]
 # Work that does not train, which is timed against plain Python.
 CHORES = {
-    "a long loop": "import math\ntotal = 0\nfor n in range(2 * 10**7): total += math.sqrt(n)",
+    "a long loop": "import math\ntotal = 0\nfor n in range(10**8): total += math.sqrt(n)",
     "short loops": (
         "def tidy(words): return [word.lower() for word in words]\n"
-        "words = 'One Two Three'.split()\nfor n in range(5 * 10**6): tidy(words)"
+        "words = 'One Two Three'.split()\nfor n in range(3 * 10**7): tidy(words)"
     ),
     "10,000 new files": "for n in range(10**4): open(f'{n}.txt', 'w').close()",
 }
@@ -51,21 +51,19 @@ def timed(text: str, command: list[str], variables: dict[str, str]) -> tuple[flo
     return seconds, (report["finished"], findings)
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("commit", help="the one to compare with")
     parser.add_argument("--only", default="", metavar="PATTERN", help="of the programs' names")
     parser.add_argument("--rounds", type=int, default=1, help="the best time counts")
     arguments = parser.parse_args()
     rehearse = ["-m", "nbhelpers", "rehearse", "train.py", "--json", "report.json"]
-    with tempfile.TemporaryDirectory() as other, tempfile.TemporaryDirectory() as tfds:
-        archive = subprocess.check_output(["git", "archive", arguments.commit], cwd=ROOT)
-        subprocess.run(["tar", "-xC", other], input=archive, check=True)
+    with checkout_of(arguments.commit) as other, tempfile.TemporaryDirectory() as tfds:
         build = [sys.executable, "-m", "scripts.sample_tfds", tfds]
         subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
         data = {"SAMPLES": str(SAMPLES), "MNIST_FILE": str(SAMPLES / "mnist.npz")}
         here = os.environ | OFFLINE | data | {"TFDS_DATA_DIR": tfds, "PYTHONPATH": str(ROOT)}
-        there, all_agree = here | {"PYTHONPATH": other}, True
+        there = here | {"PYTHONPATH": str(other)}
         print(f"{'Program':24}{'Seconds':>8}{'Against':>8}{'Ratio':>7}  Finished, and findings")
         for turn, (name, text) in enumerate((programs() | CHORES).items()):
             if not re.search(arguments.only, name):
@@ -79,12 +77,9 @@ def main() -> int:
                 for side in (0, 1) if (turn + round_) % 2 else (1, 0):
                     runs[side].append(timed(text, *sides[side]))
             (ours, found), (theirs, before) = (min(each, key=lambda run: run[0]) for each in runs)
-            agrees = before in (None, found)
-            all_agree &= agrees
-            said = f"{found}" if agrees else f"{found}, BUT WAS {before}"
+            said = f"{found}" if before in (None, found) else f"{found}, but was {before}"
             print(f"{name:24}{ours:8.1f}{theirs:8.1f}{ours / theirs:7.2f}  {said}", flush=True)
-    return 0 if all_agree else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -3,6 +3,7 @@
 docs/measurements.md gives the sources of the published and the logged times.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -89,7 +90,7 @@ def estimate_logged(run: Logged) -> tpu_check.Report:
     """On JAX. Its hours can be read as the seconds of one step."""
     from benchmarks.models import logged
 
-    builder = {
+    builders: dict[str, Callable[[], Any]] = {
         "XLM-R base, 192 tokens": partial(logged.encoder, 12, 768, 192),
         "XLM-R large, 192 tokens": partial(logged.encoder, 24, 1024, 192),
         "XLM-R large, 224 tokens": partial(logged.encoder, 24, 1024, 224),
@@ -102,10 +103,10 @@ def estimate_logged(run: Logged) -> tpu_check.Report:
         "EfficientNet-B4, 384 px": partial(logged.classifier, "EfficientNetB4", 384, 2),
         "EfficientNet-B7, 512 px": partial(logged.classifier, "EfficientNetB7", 512, 104),
         "EfficientNet-B7, 800 px": partial(logged.classifier, "EfficientNetB7", 800, 4),
-    }[run.model]
+    }
 
     def build() -> Any:
-        model = builder()
+        model = builders[run.model]()
         model.steps_per_execution = 1 if run.one_step_a_call else STEPS_IN_AN_HOUR
         return model
 

@@ -318,13 +318,25 @@ epochs of a million, and it turns the step time into hours.
 
 # %%
 hours = {}
-for size in (128, 2048):
-    hours[size] = preflight(dense, "v5e-1", size, examples=50 * 1_000_000).estimated_hours
-    print(f"At a batch of {size:,}: about {hours[size]:.1f} hours")
+for size, steps_in_a_call in ((128, 1), (128, 100), (2048, 100)):
+
+    def build(steps=steps_in_a_call):
+        net = dense()
+        net.steps_per_execution = steps
+        return net
+
+    report = preflight(build, "v5e-1", size, examples=50 * 1_000_000)
+    hours[size], (least, most) = report.estimated_hours, report.hours_range
+    print(
+        f"A batch of {size:,}, with steps_per_execution={steps_in_a_call}:",
+        f"the steps take about {hours[size]:.1f} hours. Allow {least:.1f} to {most:.1f}.",
+    )
 
 # %% [markdown]
 """
-Treat that as a floor. It leaves out the input pipeline, the calls from Python and the compile.
+Budget by the top of the range, because a run that outlasts its runtime is lost. The top allows for
+the estimate's own error, and for each call from Python. That is why it falls when one call takes many
+steps, though the steps themselves are no faster. No figure includes compiling, validation or a wait for input.
 
 ## How far can you trust an estimate?
 
@@ -351,9 +363,9 @@ for name, report in estimates.items():
 """
 `awkward` is our mended model, with its 1,030 units. These three helped to choose the estimate's
 rules, so they flatter it. The manual's [measurements](../docs/measurements.md#preflight) give its error on models that did not,
-and set its step times beside runs that other people timed on real TPUs. In short, expect both
-figures to be within about a tenth for a large model, and sometimes off by a third. A model of a few
-megabytes can be off severalfold, but it fits anyway.
+and set its step times beside runs that other people timed on real TPUs. In short, for a large model
+expect the memory to be off by about a tenth, and the step time by about a sixth, usually on the fast side. Either
+can be off by a third. A model of a few megabytes can be off severalfold, but it fits anyway.
 
 When a verdict is too close to call, ask the compiler. Without `method="estimate"`, preflight does so
 wherever it can: on Colab and Kaggle, where it installs the compiler first, and on a Linux machine

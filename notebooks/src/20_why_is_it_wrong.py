@@ -545,13 +545,13 @@ second = rehearse(mended_script)
 found = sorted(finding.kind for finding in first.findings)
 print("Found at first:", found)
 assert len(found) == 4, f"The script has four mistakes, and the rehearsal found {found}."
-assert second.finished and not second.findings, f"The mended script is not clean:\n{second}"
+assert second.ok and not second.findings, f"The mended script is not clean:\n{second}"
 assert not os.path.exists("rehearsed.weights.h5"), "The rehearsal left the script's file behind."
 print("The mended script ran to its end with no finding, and left no file behind.")
 
 # %% [markdown]
 """
-A clean rehearsal is no proof. It takes only a few steps, so it cannot see a loss that blows up in
+If a rehearsal could not examine some training, it says so, and its report is not `ok`. Even a clean one is no proof. It takes only a few steps, so it cannot see a loss that blows up in
 the tenth epoch, or rounding that blurs a result without making a NaN, as it did to our positions.
 Nothing ran on a TPU. What it does is clear away the mistakes that a laptop can find, so that your
 hours on the chip go to training.

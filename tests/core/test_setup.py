@@ -45,6 +45,8 @@ TENSORFLOW_CPU = "tensorflow-cpu" + BOUNDS["tensorflow"]
         ({}, [], "local", None),
         ({}, [NETWORK_CARD, ("0x8086", "0x0063")], "local", None),
         ({}, [NETWORK_CARD, ("0x1ae0", "0x005e")], "TPU VM", "v4"),
+        ({}, [("0x1ae0", "0x0083")], "TPU VM", "TPU8i"),
+        ({}, [("0x1ae0", "0x007c")], "TPU VM", "TPU8t"),
         ({"COLAB_TPU_1VM": ""}, [NETWORK_CARD], "Colab", None),
         ({"COLAB_TPU_1VM": "1"}, [("0x1ae0", "0x006f")], "Colab", "v6e"),
         ({"COLAB_TPU_1VM": "1"}, [], "Colab", "unidentified"),
@@ -134,6 +136,7 @@ def test_an_old_keras_is_upgraded_and_not_pinned(version, too_old):
     [
         (COLAB_TPU, "tensorflow", r"(?s)Python 3\.12.*13_keras_on_jax"),
         (Machine("Colab", "TPU7x", (3, 12), {}), "tensorflow", "(?s)TPU7x.*13_keras_on_jax"),
+        (Machine("Colab", "TPU8t", (3, 12), {}), "tensorflow", "(?s)TPU8t.*13_keras_on_jax"),
         (MENDED, "jax", "Factory reset"),
     ],
 )

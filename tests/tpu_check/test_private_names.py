@@ -182,6 +182,24 @@ def test_a_placeholder_stands_for_the_initializer():
 
 
 @both_backends
+def test_an_optimizer_knows_the_variables_that_it_was_built_for():
+    optimizer, kernel = keras.optimizers.SGD(), dense().weights[0]
+    assert _internals.variables_known_to(optimizer) == []
+    optimizer.build([kernel])
+    assert [id(each) for each in _internals.variables_known_to(optimizer)] == [id(kernel)]
+    with names_the_loss_of("_trainable_variables"):
+        _internals.variables_known_to(SimpleNamespace())
+
+
+@both_backends
+def test_a_variable_has_no_value_until_it_is_initialised():
+    with keras.StatelessScope():
+        variable = keras.Variable("ones", (2,))
+        assert not _internals.has_value(variable)
+    assert _internals.has_value(variable)
+
+
+@both_backends
 def test_a_value_is_swapped_for_a_while():
     variable, other = keras.Variable(1.0), keras.Variable(2.0)
     with _internals.swapped_value(variable, other.value):

@@ -1,9 +1,10 @@
 """Training that is not one plain `fit` is counted, placed and searched, or else listed."""
 
+import nbformat
 import pytest
 from conftest import BACKEND
 from mistakes import CLOCK, CONNECT, OPENING
-from test_rehearsal_findings import rehearsed_text
+from test_rehearsal_findings import rehearsed, rehearsed_text
 
 pytestmark = pytest.mark.later_lesson
 # Each line that trains is marked with a name, by which the tests find its estimate and findings.
@@ -204,3 +205,11 @@ def test_a_script_that_never_trains_is_not_ok(text, tmp_path):
     report = rehearsed_text(text, tmp_path)
     assert (report["ok"], report["findings"]) == (False, [])
     assert "before it trained" in report["unchecked"][0]
+
+
+def test_a_script_that_a_notebook_starts_in_a_shell_is_listed(tmp_path):
+    cells = [nbformat.v4.new_code_cell(text) for text in ("!ls", "!python3 train.py --epochs 9")]
+    nbformat.write(nbformat.v4.new_notebook(cells=cells), tmp_path / "train.ipynb")
+    report = rehearsed("train.ipynb", tmp_path)
+    assert "`!python3 train.py --epochs 9` was not run" in report["unchecked"][0]
+    assert "!ls" in report["notes"][0] and "!ls" not in str(report["unchecked"])
