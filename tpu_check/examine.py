@@ -107,6 +107,7 @@ def examine(
             weights, trained = model.weights, model.trainable_weights
             report = report.with_findings(
                 *precision.float16_faults(_internals.all_layers(model)),
+                *training.all_frozen(model),
                 *training.optimizer_faults(trained, model.optimizer, target.replicas),
             )
         layout = layouts.choose_layout(

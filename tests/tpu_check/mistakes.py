@@ -28,6 +28,7 @@ reader.time = scan_clock
 """
 OPENING = """\
 import os
+from unittest import mock
 
 os.environ["KERAS_BACKEND"] = "{backend}"
 
@@ -543,6 +544,42 @@ with scope():
 model.fit(x, y, 16, validation_data=(x[:, :«3¦4»], y))  # <-
 """,
     ),
+    "crash on endless validation data": (
+        "error",
+        "validation data has no end, so a pass over it would never finish.Pass validation_steps",
+        """
+endless = Batches(lambda index: x[:16])
+with scope(), mock.patch.object(Batches, "num_batches", None):
+    net(optimizer="sgd").fit(x, y, 16, validation_data=endless«¦, validation_steps=2»)  # <-
+""",
+    ),
+    "crash on a generator that runs out": (
+        "error",
+        "training data runs out after 30 of 300 batches",
+        """
+batches = ((x[:16], y[:16]) for _ in range(«30¦300»))
+with scope():
+    net(optimizer="sgd").fit(batches, steps_per_epoch=30, epochs=10)  # <-
+""",
+    ),
+    "crash on a data set that runs out": (
+        "warning",
+        "training data runs out after 16 of 17 batches",
+        """
+with scope():
+    net(optimizer="sgd").fit(Batches(lambda index: x[:16]), steps_per_epoch=«17¦16»)  # <-
+""",
+    ),
+    "uncompiled with every weight frozen": (
+        "error",
+        "Every weight of this model is frozen",
+        """
+with scope():
+    model = net(optimizer="sgd")
+model.trainable = «False¦True»
+model.fit(x, y, 16)  # <-
+""",
+    ),
     "precision of ids": (
         "error",
         "rounds those over 256",
@@ -579,7 +616,7 @@ CASES = {"jax": ON_BOTH | ON_JAX, "tensorflow": ON_BOTH | ON_TENSORFLOW}
 # These lie in the script and not in its model or data, or show only when a step runs.
 ONLY_IN_A_REHEARSAL = re.compile(
     "not_finite|input_bound|placement (on|with|outside|under|of train)|in a (loop|jitted)"
-    "|uncompiled (loop|run$)|^recompiles$|in prediction|in evaluate|final save"
+    "|uncompiled (loop|run$)|^recompiles$|in prediction|in evaluate|final save|endless|runs out"
 )
 # In place of a rehearsal, each fit is given to preflight, and then takes one step if it can.
 WITH_PREFLIGHT = """

@@ -177,6 +177,9 @@ model = net(optimizer="sgd")
 while random.random() < 2:
     model.train_on_batch(x[:64], y[:64])  # endless
 
+unending = ((x[:64], y[:64]) for _ in iter(int, 1))
+model.fit(x, y, 64, validation_data=unending)
+
 weights = [each.value for each in model.weights]
 for _ in range(10**6):
     jax.grad(lambda weights: (weights[0] ** 2).sum())(weights)  # eager
@@ -188,7 +191,8 @@ def test_what_could_not_be_examined_is_listed(tmp_path):
     report, fits, found = by_name(UNCOUNTED, tmp_path)
     assert (found, report["finished"], report["ok"]) == ([], True, False)
     assert (fits["endless"]["steps"], report["estimated_hours"]) == (None, None)
-    uncounted, eager = report["unchecked"]
+    uncounted, unending, eager = report["unchecked"]
+    assert "validation data had not ended" in unending
     assert "number of steps could not be counted" in uncounted and "outside jax.jit" in eager
 
 
@@ -213,3 +217,72 @@ def test_a_script_that_a_notebook_starts_in_a_shell_is_listed(tmp_path):
     report = rehearsed("train.ipynb", tmp_path)
     assert "`!python3 train.py --epochs 9` was not run" in report["unchecked"][0]
     assert "!ls" in report["notes"][0] and "!ls" not in str(report["unchecked"])
+
+
+WITH_DROPOUT = """
+keras.distribution.set_distribution(None)
+model = keras.Sequential([keras.Input((4,)), layers.Dense(3), layers.Dropout(0.5)])  # layer
+weights = [each.value for each in model.trainable_variables]
+state = [each.value for each in model.non_trainable_variables]
+
+def loss_of(weights, state, x, y):
+    logits, state = model.stateless_call(weights, state, x, training=True)
+    return LOSS(y, logits), state
+
+@jax.jit
+def step(weights, state, x, y):
+    gradients, state = jax.grad(loss_of, has_aux=True)(weights, state, x, y)
+    return jax.tree.map(lambda w, g: w - g / 100, weights, gradients), state
+
+@jax.jit
+def folding(weights, key, number, x, y):
+    return step(weights, [jax.random.fold_in(key, number)], x, y)[0]
+
+step(weights, state, x[:64], y[:64])  # A warm-up.
+for number in range(20):
+    weights, {kept} = step(weights, state, x[:64], y[:64])
+    weights = folding(weights, jax.random.PRNGKey(0), number, x[:64], y[:64])
+"""
+
+
+@pytest.mark.jax
+@pytest.mark.parametrize(("kept", "expected"), [("_", [("layer", "randomness")]), ("state", [])])
+def test_a_loop_that_drops_its_random_state(kept, expected, tmp_path):
+    report, _, found = by_name(WITH_DROPOUT.format(kept=kept), tmp_path, "--tpu", "v5e-1")
+    assert (found, report["ok"]) == (expected, True)
+
+
+@pytest.mark.both_backends
+def test_a_nan_is_found_in_data_that_is_not_run(tmp_path):
+    own = (
+        ON_JAX.partition("for _ in")[0]
+        if BACKEND == "jax"
+        else ON_TENSORFLOW.partition("batch = ")[0]
+    )
+    call = (
+        'jitted(state, place((x, y), "batch"))'
+        if BACKEND == "jax"
+        else "one_step(next(iter(spread(x, y))))"
+    )
+    text = f"""
+x[37, 2] = np.nan
+with scope():
+    model = net(optimizer="sgd")
+model.fit(x, y, 16)  # fit
+model.predict(x)  # predict
+{own}
+{call}  # own
+"""
+    report, _, found = by_name(text, tmp_path, "--steps", 0)
+    assert found == [(name, "not_finite") for name in ("fit", "predict", "own")]
+    assert all("which is example 37." in each["message"] for each in report["findings"])
+
+
+def test_old_code_that_goes_on_without_its_tpu_is_told_why(tmp_path):
+    text = """
+chosen = strategy if "COLAB_TPU_ADDR" in os.environ else tf.distribute.get_strategy()
+with chosen.scope():
+    net().fit(x, y, 16)
+"""
+    [finding] = by_name(text, tmp_path, "--steps", 0)[0]["findings"]
+    assert finding["kind"] == "placement" and 'TPUClusterResolver("local")' in finding["fix"]

@@ -73,6 +73,12 @@ class Data:
                 self.extremes[name] = score, batch
         return all(map(math.isfinite, scores.values()))
 
+    def note_own(self, batch: list[Any]) -> bool:
+        """The same, for a script's own step. Of its batches, only the first bad one is kept."""
+        if not (is_finite := self.note(batch)) and not self.to_run:
+            self.to_run[self.read - 1] = batch
+        return is_finite
+
 
 def tensors_of(batch: Any) -> list[Any]:
     return [each for each in keras.tree.flatten(batch) if each is not None]

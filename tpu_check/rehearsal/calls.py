@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import inspect
 import os
 import weakref
 from collections.abc import Callable, Iterator
@@ -15,18 +16,14 @@ from tpu_check.data.reader import Data, are_arrays, read_arrays, read_stream, ro
 from tpu_check.rehearsal.feed import feed, rounded_up
 from tpu_check.rehearsal.not_finite import Watch, check_results
 from tpu_check.rehearsal.review import Review
-from tpu_check.rules.finding import Finding, error
+from tpu_check.rules import batches
+from tpu_check.rules.finding import Finding
 from tpu_check.rules.training import COMPILE_AGAIN, built_too_early
 
 Options = dict[str, Any]  # Every argument of the call, by name.
 Run = Callable[..., Any]  # Keras's own method, bound to the model.
 MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 KERAS_BATCH = 32
-NO_END = error(
-    "crash",
-    "The training data has no end, so the first epoch would never finish.",
-    "Pass steps_per_epoch.",
-)
 
 
 class Calls:
@@ -55,13 +52,16 @@ class Calls:
         errors = [each for each in (*found, *examined.report.findings) if each.severity == "error"]
         if any(map(self._stops_keras, errors)):
             self._cannot_run[model] = "because of its errors"
-        return {each.kind for each in errors}
+        kinds = {each.kind for each in errors}
+        if not self._will_run(model) or "out_of_range" in kinds:
+            review.adopt(each for data in datasets for each in batches.bad_values(data))
+        return kinds
 
     def _stops_keras(self, finding: Finding) -> bool:
         # JAX computes on with an index that is out of range, and TensorFlow's CPU refuses it.
-        fatal = ["unsupported_op", "crash", "placement"] + ["out_of_range"] * (
-            not self.review.on_jax
-        )
+        fatal = {"unsupported_op", "crash", "placement"}
+        if not self.review.on_jax:
+            fatal.add("out_of_range")
         return finding.kind in fatal or finding == COMPILE_AGAIN or "into NaN" in finding.message
 
     def train_on_batch(self, model: Any, run: Run, options: Options) -> Any:
@@ -94,11 +94,10 @@ class Calls:
         validation = held_out and self._read(
             "validation", held_out, size, options["validation_steps"]
         )
-        if training.is_endless and not per_epoch:
-            stage.find(NO_END)
-        per_epoch = per_epoch or training.count
+        steps = self._batches_taken(training, data[0], per_epoch, len(epochs))
+        if validation:
+            self._batches_taken(validation, held_out[0], options["validation_steps"], len(epochs))
         datasets = [training, validation] if validation else [training]
-        steps = per_epoch and per_epoch * len(epochs)
         errors = self._judge(
             model, datasets, review.shares(model), steps, model.steps_per_execution
         )
@@ -177,24 +176,41 @@ class Calls:
         found.count = found.count or adapter.num_batches
         return found
 
+    def _batches_taken(self, data: Data, source: Any, steps: int | None, passes: int) -> int | None:
+        """In the real call. Data that ends too soon for it, or never, is reported."""
+        is_once = inspect.isgenerator(source)
+        self.review.adopt(batches.wrong_length(data, steps, passes, is_once))
+        if not (in_a_pass := min(filter(None, (steps, data.count)), default=None)):
+            if data.role == "validation" and not data.is_endless:
+                self.stage.give_up(
+                    f"{self.stage.here()}: the validation data had not ended after {data.read:,} "
+                    "batches. If it never does, nor will the first epoch. Pass validation_steps."
+                )
+            return None
+        taken = in_a_pass * passes
+        return min(taken, data.count) if is_once and data.count else taken
+
     def _read_and_check(
         self, model: Any, role: str, data: Any, batch_size: Any, limit: Any
     ) -> Data:
         found, review = self._read(role, data, batch_size, limit), self.review
+        self._batches_taken(found, data[0], limit, 1)
         faults = review.check_data(model, found, review.shares(model))
-        if any(
-            map(
-                self._stops_keras,
-                faults + review.adopt(built_too_early(model) if review.on_jax else [], model),
-            )
-        ):
+        faults += review.adopt(built_too_early(model) if review.on_jax else [], model)
+        if any(map(self._stops_keras, faults)):
             self._cannot_run[model] = "because of its errors"
+        if not self._will_run(model):
+            review.adopt(batches.bad_values(found))
         return found
 
+    def _will_run(self, model: Any) -> bool:
+        return bool(self.stage.steps) and model not in self._cannot_run
+
     def _can_run(self, model: Any) -> bool:
+        """It also notes why not."""
         if self.stage.steps and (reason := self._cannot_run.get(model)):
             self.stage.note(f"{self.stage.here()}: the model was not run, {reason}.")
-        return bool(self.stage.steps) and model not in self._cannot_run
+        return self._will_run(model)
 
     @contextlib.contextmanager
     def _running(self, model: Any) -> Iterator[None]:

@@ -43,6 +43,11 @@ KNOWN = [
         "Number labels and tokens from 0, and give the model room for the largest.",
     ),
     (
+        r"Unable to automatically build the model",
+        "crash",
+        "Give the model a call(), or build its parts and then set model.built = True before fit.",
+    ),
+    (
         r"merge_call. called while defining a new graph",
         "crash",
         "Logical replicas cannot accumulate gradients. Rehearse this script for one chip.",

@@ -154,7 +154,7 @@ class Loops:
         if times:
             stage.note(
                 f"{stage.here()}: this loop was cut short. The passes that it skipped were not "
-                "searched, and are taken to be like the earlier ones."
+                "searched. They are taken to be like the earlier ones, and to meet no `break`."
             )
 
 

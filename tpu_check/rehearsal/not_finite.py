@@ -9,30 +9,20 @@ import keras
 import numpy as np
 
 from tpu_check import _internals
-from tpu_check.data.reader import Data, first_bad_row, tensors_of
-from tpu_check.data.specs import names_of
+from tpu_check.data.reader import Data, first_bad_row
 from tpu_check.rehearsal.review import Review
 from tpu_check.rehearsal.stage import Stage
+from tpu_check.rules.batches import MEND_THE_EXAMPLE, bad_value_in
 from tpu_check.rules.finding import error
 
-MEND_THE_EXAMPLE = "Mend or drop that example. Look for missing values, and for a division by zero."
 LARGEST_STATE = 2**20  # A larger weight that is not trained is frozen, and cannot change.
-
-
-def _cause_in_data(found: Data, number: int, batch: Any) -> str | None:
-    for name, tensor in zip(names_of(batch), tensors_of(batch), strict=True):
-        if (row := first_bad_row(tensor)) is not None:
-            example = number * found.batch_size + row
-            return f"{name} already holds one, in row {row}, which is example {example:,}."
-    return None
 
 
 def check_results(stage: Stage, results: Any, found: Data) -> bool:
     """Whether the loss or the predictions of a call are not finite, which is then reported."""
     if all(first_bad_row(np.asarray(each)) is None for each in keras.tree.flatten(results)):
         return False
-    causes = (_cause_in_data(found, *numbered) for numbered in found.to_run.items())
-    cause = next(filter(None, causes), None)
+    cause = bad_value_in(found, found.to_run)
     message = (
         f"The {found.role} data gives a NaN or an infinity. {cause or 'Its values are finite.'}"
     )
@@ -76,7 +66,7 @@ class Watch(keras.callbacks.Callback):
 
     def _report(self, number: int, batch: Any, loss_is_bad: bool, spoilt: list[Any]) -> None:
         layer, row = self._first_bad_layer(batch)
-        cause = _cause_in_data(self.found, number, batch)
+        cause = bad_value_in(self.found, [number])
         place = self.review.made.get(layer) if layer and not cause else None
         if cause:
             cause += f" It reaches the layer {layer.name} first." if layer else ""

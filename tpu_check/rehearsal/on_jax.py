@@ -139,6 +139,7 @@ class _Jitted:
         is_finite = step.see([leaf for leaf in leaves if getattr(leaf, "shape", ())])
         if not stage.steps:
             return step.zeros()
+        step.watch_seeds(leaves)
         # Another function may have been given the earlier results to write over.
         earlier = jax.tree.leaves(self._results.get(key))
         can_repeat = earlier and not any(each.is_deleted() for each in earlier)

@@ -10,12 +10,15 @@ import numpy as np
 
 from tpu_check.data.reader import Data
 from tpu_check.estimate.kernels import PRODUCTS
+from tpu_check.estimate.program import Program
 from tpu_check.estimate.step import Step, lay_out
 from tpu_check.rehearsal.review import Review
+from tpu_check.rules.noise import fixed_noise
 from tpu_check.trace.layouts import Axes
 from tpu_check.trace.lowered import Lowered, Traced
 from tpu_check.trace.on_jax import hlo_for_a_tpu
 
+CALLS_WITH_ONE_SEED = 3  # The first call may be a warm-up, whose results are thrown away.
 SPLIT_THE_BATCH = (
     "Put the state on a mesh of all the devices, and split each batch over it, with "
     'jax.device_put(batch, NamedSharding(mesh, PartitionSpec("batch"))).'
@@ -34,9 +37,9 @@ class JittedStep:
             (each.shape, each.dtype) for each in jax.tree.leaves(traced.out_info)
         )
         with_axes = [number for number, each in enumerate(self._arguments) if each.shape]
-        self._batch: dict[
-            int, int
-        ] = {}  # From a place among the arguments to one among their arrays.
+        self._batch: dict[int, int] = {}  # From an argument's number to its place among the arrays.
+        self._seeds: list[list[bytes | None]] = []  # By call, and by argument.
+        self._program: Program | None = None
         for place, number in enumerate(with_axes):
             kind = self._arguments[number].shape, (dtype := self._arguments[number].dtype)
             is_ids = jax.numpy.issubdtype(dtype, np.signedinteger)
@@ -65,6 +68,7 @@ class JittedStep:
             in_place=any(each.donated for each in self._arguments),
         )
         step = lay_out(traced)
+        self._program = step.program
         backward = [op.times for op in step.program.ops if op.is_backward and op.kind in PRODUCTS]
         if backward and self._batch:
             # A model's last layer is outside any loop of its own, so it runs once in each step.
@@ -74,10 +78,21 @@ class JittedStep:
             self._used = math.prod(mesh[name] for name in set(jax.tree.leaves(axes)))
         return Lowered(self._review.marks, traced, None), replace(step, steps=self._steps)
 
+    def watch_seeds(self, arguments: list[Any]) -> None:
+        """Report the draws from a key that none of the first few calls has changed."""
+        if len(self._seeds) >= CALLS_WITH_ONE_SEED or not self._program:
+            return
+        arrays = arguments if len(arguments) == len(self._program.parameters) else []
+        self._seeds.append(list(map(_seed_in, arrays)))
+        if arrays and len(self._seeds) == CALLS_WITH_ONE_SEED:
+            by_argument = zip(self._program.parameters, *self._seeds, strict=True)
+            constant = {op for op, *seeds in by_argument if seeds[0] and len(set(seeds)) == 1}
+            self._review.adopt(fixed_noise(self._program, self._review.marks, constant))
+
     def see(self, arrays: list[Any]) -> bool:
         """Check and count one call, and say whether its batch is finite."""
         batch = [np.array(arrays[place]) for place in self._batch.values()]
-        is_finite = not batch or self._data.note(batch)
+        is_finite = not batch or self._data.note_own(batch)
         self._review.record_own(self._examined, self._data, 1, self._steps)
         return is_finite
 
@@ -90,6 +105,15 @@ class JittedStep:
             return np.broadcast_to(np.zeros((), result.dtype), result.shape)
 
         return jax.tree.map(zeros_like, self._traced.out_info)
+
+
+def _seed_in(argument: Any) -> bytes | None:
+    if not hasattr(argument, "dtype"):
+        return None
+    if jax.dtypes.issubdtype(argument.dtype, jax.dtypes.prng_key):
+        argument = jax.random.key_data(argument)
+    is_seed = argument.dtype == "uint32" and argument.shape[-1:] == (2,)
+    return np.asarray(argument).tobytes() if is_seed else None
 
 
 def _axes(sharding: Any, shape: tuple[int, ...], mesh: dict[str, int]) -> Axes:

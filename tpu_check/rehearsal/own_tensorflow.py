@@ -21,17 +21,12 @@ from tpu_check.data.specs import Spec
 from tpu_check.estimate.step import Step, lay_out
 from tpu_check.examine import Examined
 from tpu_check.rehearsal.stage import Stage
-from tpu_check.rules.finding import Finding, warning
+from tpu_check.rules.finding import Finding
 from tpu_check.trace import on_tensorflow
 from tpu_check.trace.layouts import Layout
 from tpu_check.trace.lowered import Lowered, Marks
 
 SPLIT_THE_BATCH = "Take the batches from strategy.experimental_distribute_dataset(dataset)."
-NOT_FINITE = warning(
-    "not_finite",
-    "A batch for this step holds a NaN or an infinity.",
-    "Mend or drop that example, unless the step masks it.",
-)
 
 
 class ReplicaStep:
@@ -43,7 +38,7 @@ class ReplicaStep:
         self._batch = {
             n: each for n, leaf in enumerate(self._leaves) if (each := self._shares(leaf))
         }
-        self._data, self._is_finite = Data(has_last=True), True
+        self._data = Data(has_last=True)
         self._examined: dict[object, Examined] = {}
         self._optimizers: list[Any] = []
         self.trains, self.passes = False, 0  # The passes are those of the call that is running.
@@ -65,10 +60,10 @@ class ReplicaStep:
                 return True
             ran.extend([self] * (not self.passes))
             self.passes += 1
-            shapes, was_finite = len(self._data.shapes), self._is_finite
+            known = len(self._data.shapes) + len(self._data.to_run)
             if batch:
-                self._is_finite &= self._data.note([np.array(each) for each in batch])
-            is_news = len(self._data.shapes) > shapes or was_finite != self._is_finite
+                self._data.note_own([np.array(each) for each in batch])
+            is_news = len(self._data.shapes) + len(self._data.to_run) > known
             return bool(stage.steps) and (
                 is_news or (self.passes <= stage.steps and not stage.is_skimming)
             )
@@ -106,8 +101,6 @@ class ReplicaStep:
             self._examined[largest] = review.examine_own(size, lambda: self._laid_out(largest))
             if pieces and isinstance(self._strategy, tf.distribute.TPUStrategy):
                 review.check_devices(max(pieces), list(self._data.sizes), SPLIT_THE_BATCH)
-        if not self._is_finite:
-            self._stage.find(NOT_FINITE)
         review.record_own(
             self._examined[largest], self._data, max(pieces, default=1), 1, passes * scale, calls
         )

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import linecache
 import sys
 import weakref
 from collections.abc import Callable, Iterable
@@ -19,8 +20,9 @@ from tpu_check.examine import Examined, blank_report, data_faults, examine, exam
 from tpu_check.rehearsal.report import Fit
 from tpu_check.rehearsal.stage import Stage
 from tpu_check.report import duration, milliseconds
-from tpu_check.rules import precision, training
+from tpu_check.rules import batches, precision, training
 from tpu_check.rules.finding import Finding, Place, error, our_limit, warning
+from tpu_check.rules.removed import replacement_for
 from tpu_check.targets import find_target
 from tpu_check.trace.lowered import Lowered, Marks
 
@@ -70,7 +72,7 @@ class Review:
             is_global = not layer or layer.dtype_policy.name == keras.config.dtype_policy().name
             return self.policy_set if is_global else self.made.get(layer)
         is_compiles = finding.kind in ("uncompiled", "clipping") and model is not None
-        if is_compiles and finding != training.COMPILE_AGAIN:
+        if is_compiles and finding not in (training.COMPILE_AGAIN, training.ALL_FROZEN):
             return self.compiled.get(model)
         named = (self.made.get(each) for each in layers if each.name == finding.layer)
         return None if finding.kind == "memory" else next(named, None)
@@ -96,7 +98,7 @@ class Review:
             distribution = keras.distribution.distribution()
             fix = (
                 "Before you build the model, call keras.distribution.set_distribution("
-                "keras.distribution.DataParallel()), and leave it set."
+                "keras.distribution.DataParallel()), and call it again after any clear_session()."
             )
             self.check_devices(
                 distribution.device_mesh.devices.size if distribution else 1, sizes, fix
@@ -125,7 +127,11 @@ class Review:
                     "A library chose a MirroredStrategy, perhaps because it found no TPU here."
                 )
                 severity = "warning"
-        self.stage.find(Finding(None, message, CONNECT, severity, kind="placement"), place)
+        fix = CONNECT
+        lines = (line for file in self.stage.own_code for line in linecache.getlines(file))
+        if any("COLAB_TPU_ADDR" in line for line in lines):  # Old code tests for it, and goes on.
+            fix += f" The script looks for COLAB_TPU_ADDR. {replacement_for('COLAB_TPU_ADDR')}"
+        self.stage.find(Finding(None, message, fix, severity, kind="placement"), place)
         return False
 
     def examine_model(self, model: Any, datasets: list[Data], shares: int) -> Examined:
@@ -209,7 +215,7 @@ class Review:
         one_step = replace(
             examined.report, estimated_step_seconds=seconds and seconds / steps_in_it
         )
-        found = self.adopt(data_faults(data, shares, examined))
+        found = self.adopt([*data_faults(data, shares, examined), *batches.bad_values(data)])
         self.record(replace(examined, report=one_step), data, found, passes * steps_in_it, calls)
 
     def record(

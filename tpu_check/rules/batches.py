@@ -1,11 +1,11 @@
 """What a TPU would object to in the types, sizes and shapes of the batches."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import keras
 
-from tpu_check.data.reader import Data, tensors_of
+from tpu_check.data.reader import Data, first_bad_row, tensors_of
 from tpu_check.data.specs import ASK_FOR_DATA, names_of
 from tpu_check.rules.compiles import PAD_THEM, USUAL_COMPILES, too_many_compiles
 from tpu_check.rules.finding import Finding, error, our_limit, warning
@@ -15,6 +15,8 @@ PAD_THE_LAST = {
     "training": "Or pad it with rows of sample weight 0.",
     "prediction": "Or pad the input to a multiple of {shares} rows, and trim the result.",
 }
+MEND_THE_EXAMPLE = "Mend or drop that example. Look for missing values, and for a division by zero."
+STEPS_ARGUMENT = {"training": "steps_per_epoch", "validation": "validation_steps"}
 
 
 def type_faults(data: Data) -> Iterator[Finding]:
@@ -89,3 +91,35 @@ def unseen_batches(data: Data) -> Iterator[Finding]:
             f"The {data.role} data has an open shape, and was checked at the largest of {seen}."
         )
         yield replace(our_limit(message, "Declare it with tf.ensure_shape."), kind="recompiles")
+
+
+def wrong_length(data: Data, steps: int | None, passes: int, is_once: bool) -> Iterator[Finding]:
+    """A call takes `steps` batches, or all, in each of its passes. A generator gives them once."""
+    if data.is_endless and not steps:
+        message = f"The {data.role} data has no end, so a pass over it would never finish."
+        yield error("crash", message, f"Pass {STEPS_ARGUMENT.get(data.role, 'steps')}.")
+    wanted = (steps or data.count or 0) * (passes if is_once else 1)
+    if data.count and data.count < wanted:
+        message = f"The {data.role} data runs out after {data.count:,} of {wanted:,} batches."
+        if is_once:
+            yield error("crash", message, "Put the generator's loop in `while True:`.")
+        else:
+            yield warning("crash", message, "Make it repeat, or ask for fewer steps.")
+
+
+def bad_value_in(data: Data, numbers: Iterable[int]) -> str | None:
+    """Where the first NaN or infinity is, among these of the batches that were kept."""
+    for number in numbers:
+        batch = data.to_run[number]
+        for name, tensor in zip(names_of(batch), tensors_of(batch), strict=True):
+            if (row := first_bad_row(tensor)) is not None:
+                example = number * data.batch_size + row
+                return f"{name} already holds one, in row {row}, which is example {example:,}."
+    return None
+
+
+def bad_values(data: Data) -> Iterator[Finding]:
+    """For data whose effect is not watched. The step may mask such a value, so it is a warning."""
+    if cause := bad_value_in(data, data.to_run):
+        message = f"The {data.role} data would give a NaN or an infinity, unless that is masked."
+        yield warning("not_finite", f"{message} {cause}", MEND_THE_EXAMPLE)

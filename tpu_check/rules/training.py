@@ -16,6 +16,20 @@ COMPILE_AGAIN = error(
     "TensorFlow it goes on training the same layers as before.",
     "Compile again, with a new optimizer, after you change `trainable`.",
 )
+ALL_FROZEN = error(
+    "uncompiled",
+    "Every weight of this model is frozen, so training changes nothing.",
+    "Keras 3 reads `trainable` when a model trains, and not when it is compiled. Set it before "
+    "each call, as for the two halves of a GAN.",
+)
+
+
+def all_frozen(model: Any) -> Iterator[Finding]:
+    has_usual_step = type(model).train_step is keras.Model.train_step
+    layers = _internals.all_layers(model)
+    has_weights_to_train = any(map(_internals.own_trainable_variables, layers))
+    if has_usual_step and has_weights_to_train and not model.trainable_weights:
+        yield ALL_FROZEN
 
 
 def optimizer_faults(trained: list[Any], optimizer: Any, replicas: int) -> Iterator[Finding]:
