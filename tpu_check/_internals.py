@@ -91,6 +91,12 @@ def function_of(loss: Any) -> Any:
     return _private(loss, "fn") if isinstance(loss, wrapper) else loss
 
 
+def ignored_class(loss: Any) -> int | None:
+    """The class that a built-in loss leaves out. `get_config` would import TensorFlow to say so."""
+    ignored: int | None = _private(loss, "_fn_kwargs").get("ignore_class")
+    return ignored
+
+
 def given_metrics(model: Any) -> list[Any]:
     """The `metrics` and `weighted_metrics` that `compile` was given."""
     metrics = _stored(model, "_compile_metrics")

@@ -75,8 +75,8 @@ def blank_report(target: Target, size: int) -> Report:
 
 def data_faults(data: Data, shares: int, examined: Examined | None) -> Iterator[Finding]:
     yield from batches.unequal_lengths(data)
-    yield from batches.short_batches(data, shares)
     yield from batches.varying_shapes(data)
+    yield from batches.short_batches(data, shares)
     yield from batches.unseen_batches(data)
     yield from indices.range_faults(examined.lookups.get(data.role, []) if examined else [], data)
 

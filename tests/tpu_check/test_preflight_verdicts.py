@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from conftest import BACKEND, SOUND, cli, tiny_data, tiny_model
+from conftest import BACKEND, SOUND, cli, run, tiny_data, tiny_model
 from keras import layers
 from model_zoo import ROWS, ZOO
 from test_preflight import sequential
@@ -247,3 +247,18 @@ def test_the_rematerialisation_that_tensorflow_is_advised_works(asked):
 def test_a_builder_that_returns_something_else_is_explained():
     with pytest.raises(ParameterError, match="must return a compiled Keras model"):
         preflight(lambda: None)
+
+
+def test_a_check_on_jax_does_not_wait_for_tensorflow():
+    """Importing it takes ten times as long as checking a small model."""
+    program = """
+import sys, keras, numpy as np, tpu_check
+model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3)])
+model.compile("adam", keras.losses.SparseCategoricalCrossentropy(), metrics=["accuracy"])
+before = "tensorflow" in sys.modules
+data = np.ones((8, 4), "float32"), np.arange(8)
+report = tpu_check.preflight(model, "v5e-1", 8, data, method="estimate")
+print(report.findings[0].kind, before, "tensorflow" in sys.modules)
+"""
+    printed = run(sys.executable, "-c", program, env={"KERAS_BACKEND": "jax"}).stdout
+    assert printed.split() == ["out_of_range", "False", "False"]

@@ -162,6 +162,14 @@ def test_the_function_of_a_loss():
 
 
 @both_backends
+def test_the_class_that_a_loss_ignores():
+    loss = keras.losses.SparseCategoricalCrossentropy(ignore_class=255)
+    assert _internals.ignored_class(loss) == loss.get_config()["ignore_class"] == 255
+    with without(loss, "_fn_kwargs"), names_the_loss_of("_fn_kwargs"):
+        _internals.ignored_class(loss)
+
+
+@both_backends
 def test_spares_are_built_in_place_of_the_models_own_metrics():
     model = dense()
     model.compile("sgd", "mse", metrics=["mae"], weighted_metrics=["mape"])

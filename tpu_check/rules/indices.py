@@ -40,7 +40,7 @@ def lookups_in(step: Step, marks: Marks) -> list[Lookup]:
         part, (indices, choices) = marks.part_at(op.scope), picked
         function = _internals.function_of(part)
         is_loss = getattr(function, "__name__", "") == "sparse_categorical_crossentropy"
-        ignored = part.get_config().get("ignore_class") if is_loss else None
+        ignored = _internals.ignored_class(part) if is_loss else None
         source, columns, types = _origin(indices, through_a_mask=ignored is not None)
         if source in step.batch:
             layer = part.name if isinstance(part, keras.Layer) else None
