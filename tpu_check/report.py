@@ -69,7 +69,10 @@ def duration(hours: float) -> str:
 
 
 def allowance(hours_range: tuple[float, float]) -> str:
-    span = " to ".join(map(duration, hours_range)) if hours_range[1] >= 1 / 60 else "a minute"
+    least, most = hours_range
+    span = f"{duration(least)} to {duration(most)}"
+    if least < 1 / 60:  # Compiling alone takes longer than such a bottom.
+        span = "a minute" if most < 1 / 60 else f"up to {duration(most)}"
     return f"Allow {span}, and more for compiling, validation and any wait for input."
 
 

@@ -16,6 +16,7 @@ from test_preflight import sequential
 
 from nbhelpers import ParameterError, preflight
 from tpu_check.compile import compiler
+from tpu_check.report import allowance
 
 both_backends = pytest.mark.both_backends
 X, Y = tiny_data()
@@ -262,3 +263,15 @@ print(report.findings[0].kind, before, "tensorflow" in sys.modules)
 """
     printed = run(sys.executable, "-c", program, env={"KERAS_BACKEND": "jax"}).stdout
     assert printed.split() == ["out_of_range", "False", "False"]
+
+
+@pytest.mark.parametrize(
+    ("hours", "span"),
+    [
+        ((0.0001, 0.01), "a minute"),
+        ((0.0001, 0.05), "up to 3 minutes"),
+        ((0.5, 1.25), "30 minutes to 1.25 hours"),
+    ],
+)
+def test_a_range_of_hours_names_no_time_under_a_minute(hours, span):
+    assert allowance(hours).startswith(f"Allow {span}, ")

@@ -145,6 +145,11 @@ def _has_xla() -> bool:
     return True
 
 
+@functools.cache  # Each question searches the whole registry, and a graph repeats its ops.
+def _has_xla_kernel(op: str) -> bool:
+    return any("XLA" in device for device in _internals.kernel_devices(op))
+
+
 def _portable(text: str) -> str:
     """Make the text acceptable to the TPU compiler, and the same for the same computation."""
     # TensorFlow's copies are identities that the compiler rejects; a same-type convert folds away.
@@ -172,8 +177,7 @@ def missing_kernels(nodes: Any, graph: Any, marks: Marks) -> list[Finding]:
         return [NO_XLA]
     missing: dict[str | None, list[str]] = {}
     for name, op in _ops(nodes, {f.signature.name: f for f in graph.library.function}):
-        has_xla_kernel = any("XLA" in device for device in _internals.kernel_devices(op))
-        if op != "Placeholder" and not has_xla_kernel:
+        if op != "Placeholder" and not _has_xla_kernel(op):
             missing.setdefault(marks.layer_at(name), []).append(op)
     return [
         _unsupported(
