@@ -16,6 +16,8 @@ from nbhelpers.environment import OFFLINE
 from nbhelpers.tools.lessons import all_lessons
 from scripts.cells import programs_of
 
+LEFT_OUT = (6, 8, 9)  # Lesson 6's recipe trains nothing, and the other two download their data.
+
 # Work that does not train, which is timed against plain Python.
 CHORES = {
     "a long loop": "import math\ntotal = 0\nfor n in range(10**8): total += math.sqrt(n)",
@@ -31,7 +33,7 @@ def programs() -> dict[str, str]:
     scripts = sorted((ROOT / "tests" / "tpu_check" / "scripts").glob("*.py"))
     found = {script.stem: script.read_text() for script in scripts}
     for number in range(len(all_lessons())):
-        for text in programs_of(number) if number != 6 else []:  # Lesson 6's trains nothing.
+        for text in programs_of(number) if number not in LEFT_OUT else []:
             backend = "jax" if '"jax"' in text else "tensorflow"
             found[f"recipe {number:02}, {backend}"] = text
     return found
