@@ -75,7 +75,7 @@ MISTAKES = {
     "worker_batches": [("examples.shard", "examples.shuffle(99).shard", "Shard first")],
     "split_rows": [('PartitionSpec("batch")', "PartitionSpec()", "(16, 8)  (2, 8)")],
     "one_shape": [
-        (", drop_remainder=True", "", "whole batches"),
+        (", drop_remainder=True", "", "drop_remainder=True"),
         ("[side, side]", "[9, 9]", "that side"),
     ],
     "fused": [

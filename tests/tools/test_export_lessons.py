@@ -86,7 +86,7 @@ def test_each_lesson_can_import_what_it_uses_from_its_archive_alone(exported, tm
 
 def test_an_export_carries_the_files_that_its_modules_read(exported, tmp_path):
     unpack(exported / "10_preflight.ipynb", tmp_path)
-    for pattern in ("**/*.json", "**/worker.py", "lowering_*.py"):
+    for pattern in ("**/*.json", "**/worker.py", "trace/on_*.py"):
         expected = {file.name for file in (ROOT / "tpu_check").glob(pattern)}
         assert {file.name for file in (tmp_path / "tpu_check").glob(pattern)} == expected != set()
 

@@ -307,6 +307,9 @@ def test_a_missing_way_to_fill_a_placeholder_is_an_error():
 def test_the_kernel_registry_is_needed_only_to_explain_a_refusal(monkeypatch):
     import tensorflow as tf
 
+    from tpu_check.trace import on_tensorflow
+
+    on_tensorflow._has_xla_kernel.cache_clear()
     registry = "tensorflow.python.framework.kernels"
     monkeypatch.setitem(sys.modules, registry, None)
     assert preflight(tiny_model()).ok
