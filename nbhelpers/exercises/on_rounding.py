@@ -8,9 +8,10 @@ from tpu_check.rounding import tpu_rounding
 
 
 def look_up(answer: Answer) -> Trials:
-    prices = np.array([19.99, 1234.5, 257], "float32")
+    # Several items and several currencies, since a product with a vector is not rounded.
+    prices = np.array([[19.99, 17.25], [1234.5, 1065], [257, 221.5]], "float32")
     before = jax.config.jax_default_matmul_precision
-    for ids in (np.array([1, 2]), np.array([0])):
+    for ids in (np.array([1, 2]), np.array([0, 0])):
         with tpu_rounding():
             found = jax.jit(answer)(prices, ids)
         after = jax.config.jax_default_matmul_precision

@@ -558,8 +558,9 @@ hours on the chip go to training.
 
 ## Exercise
 
-A shop's model looks up the price of each item by multiplying a one-hot row with the list of prices.
-On a TPU, an item that costs 1,234.50 comes out at 1,232. Make `look_up` exact, without slowing any
+A shop keeps a table of `prices`, with a row for each item and a column for each currency. Its model
+looks up a batch of items by multiplying their one-hot rows with that table.
+Rounded as on a TPU, a price of 1,234.50 comes out at 1,232. Make `look_up` exact, without slowing any
 other product in the program. There is more than one good answer.
 """
 
