@@ -103,8 +103,8 @@ Each error comes with its fix.
   all. Nothing would crash: the layer would never learn. We go back to float32 here. The safe way is
   the policy `mixed_bfloat16`, and the report's other fix, training small adapters, is for pretrained models.
 - **100 examples do not divide among eight chips.** We take 1,040, which is 130 each.
-- **On TensorFlow, the rotation uses an operation that XLA lacks.** JAX builds the rotation from simpler operations, so it
-  has no such error, but the work would still take the chip's time. We move it to tf.data.
+- **On TensorFlow, the rotation uses an operation that XLA lacks.** On JAX, that layer makes Keras
+  switch the compiler off without a word, which preflight also reports. Either way, we move it to tf.data.
 
 Mend all three, and check again.
 """

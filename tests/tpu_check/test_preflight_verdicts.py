@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from conftest import BACKEND, SOUND, cli, run, tiny_data, tiny_model
+from conftest import BACKEND, cli, run, tiny_data, tiny_model
 from keras import layers
 from model_zoo import ROWS, ZOO
 from test_preflight import sequential
@@ -54,7 +54,17 @@ def test_a_compile_without_a_compiler_refuses_only_a_state_too_large(layout, ver
 
 
 def cannot_compile(name):
-    return (name, BACKEND) == ("with_rotation", "tensorflow")
+    return name == "with_rotation"
+
+
+@pytest.mark.jax
+def test_a_layer_that_switches_the_compiler_off_is_named():
+    stack = keras.Input((8, 8, 1)), layers.RandomZoom(0.1, name="zoom"), layers.Dense(1)
+    model = sequential(*stack)
+    assert not model.jit_compile
+    (finding,) = preflight(model, method="estimate").findings
+    assert (finding.kind, finding.layer) == ("uncompiled", "zoom")
+    assert "Move zoom out of the model" in finding.fix
 
 
 def later_or_slow(number):
@@ -72,7 +82,8 @@ def later_or_slow(number):
 def test_each_model_is_estimated_and_reaches_the_compiler(name, asked):
     model, data = ZOO[name]()
     report = preflight(model, batch_size=ROWS, data=data)
-    assert (report.ok, len(asked)) == ((False, 0) if cannot_compile(name) else (True, 1)), report
+    assert report.ok != cannot_compile(name), report
+    assert len(asked) == (not cannot_compile(name) or BACKEND == "jax")  # JAX can still trace it.
     assert ("set model.built = True" in said(report)) == name.startswith("own_step")
     assert report.backend == BACKEND
     assert report.verdict == ("fails" if cannot_compile(name) else "likely passes")
@@ -222,7 +233,8 @@ def test_the_command_follows_the_backend_and_takes_custom_layers(tmp_path):
     assert "--loss sparse" in check("--import", "mine.py").stderr
     words = ("--import", "mine.py", "--loss", "mse", "--optimizer", "sgd", "--tpu", "v5e-1")
     report = json.loads(check(*words, "--batch-size", 8, "--json").stdout)
-    assert (report["verdict"], report["backend"]) == (SOUND, "jax")
+    kinds = [each["kind"] for each in report["findings"] if each["severity"] == "error"]
+    assert (kinds, report["backend"]) == (["uncompiled"], "jax")  # TensorFlow's is unsupported_op.
     assert (
         "on tensorflow, batch 1,024 over 1 replica(s): DOES NOT PASS"
         in check(*words, backend="tensorflow").stdout

@@ -72,7 +72,8 @@ class Review:
             is_global = not layer or layer.dtype_policy.name == keras.config.dtype_policy().name
             return self.policy_set if is_global else self.made.get(layer)
         is_compiles = finding.kind in ("uncompiled", "clipping") and model is not None
-        if is_compiles and finding not in (training.COMPILE_AGAIN, training.ALL_FROZEN):
+        is_elsewhere = finding.layer or finding in (training.COMPILE_AGAIN, training.ALL_FROZEN)
+        if is_compiles and not is_elsewhere:
             return self.compiled.get(model)
         named = (self.made.get(each) for each in layers if each.name == finding.layer)
         return None if finding.kind == "memory" else next(named, None)
