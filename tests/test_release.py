@@ -278,9 +278,8 @@ def cut_down_to(stored, today):
 def test_a_released_report_loads_whole_to_the_same_verdict(version, verdict):
     path = RELEASES[version] / f"report-{verdict.replace(' ', '-')}.json"
     stored, report = read_json(path), Report.from_dict(read_json(path))
-    if (
-        verdict == "not checked"
-    ):  # `ok` follows from the verdict, and is no longer true of this one.
+    # `ok` follows from the verdict, whatever was stored beside it.
+    if verdict == "not checked":
         stored["ok"] = False
     assert (report.verdict, report.ok) == (verdict, stored["ok"])
     assert cut_down_to(stored, json.loads(json.dumps(report.to_dict()))) == stored

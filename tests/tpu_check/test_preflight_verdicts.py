@@ -83,7 +83,8 @@ def test_each_model_is_estimated_and_reaches_the_compiler(name, asked):
     model, data = ZOO[name]()
     report = preflight(model, batch_size=ROWS, data=data)
     assert report.ok != cannot_compile(name), report
-    assert len(asked) == (not cannot_compile(name) or BACKEND == "jax")  # JAX can still trace it.
+    cannot_trace = cannot_compile(name) and BACKEND == "tensorflow"
+    assert len(asked) == (0 if cannot_trace else 1)
     assert ("set model.built = True" in said(report)) == name.startswith("own_step")
     assert report.backend == BACKEND
     assert report.verdict == ("fails" if cannot_compile(name) else "likely passes")

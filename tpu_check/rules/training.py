@@ -45,19 +45,20 @@ def optimizer_faults(trained: list[Any], optimizer: Any, replicas: int) -> Itera
         yield warning("clipping", message, fix)
 
 
+def _uncompiled_on_jax(model: Any) -> Finding:
+    message = "The step is not compiled, so a TPU gets it one op at a time."
+    names = [each.name for each in _internals.all_layers(model) if not each.supports_jit]
+    if not names:
+        return error("uncompiled", message, "Leave run_eagerly and jit_compile out of compile().")
+    cause = "Keras switches the compiler off for a layer with supports_jit = False."
+    fix = f"Move {', '.join(names)} out of the model, into the input pipeline."
+    return error("uncompiled", f"{message} {cause}", fix, names[0])
+
+
 def eager_step(model: Any) -> Iterator[Finding]:
     if keras.backend.backend() == "jax":
         if model.run_eagerly or not model.jit_compile or sys.modules["jax"].config.jax_disable_jit:
-            message = "The step is not compiled, so a TPU gets it one op at a time."
-            names = [each.name for each in _internals.all_layers(model) if not each.supports_jit]
-            if names:
-                cause = "Keras switches the compiler off for a layer with supports_jit = False."
-                fix = f"Move {', '.join(names)} out of the model, into the input pipeline."
-                yield error("uncompiled", f"{message} {cause}", fix, names[0])
-            else:
-                yield error(
-                    "uncompiled", message, "Leave run_eagerly and jit_compile out of compile()."
-                )
+            yield _uncompiled_on_jax(model)
     elif model.run_eagerly or sys.modules["tensorflow"].config.functions_run_eagerly():
         fix = "Leave run_eagerly out of compile(), and do not call run_functions_eagerly."
         yield error("uncompiled", "The step is not compiled, which a TPU refuses.", fix)
