@@ -75,10 +75,11 @@ for number in (3.14159, 256, 257, 1001, 0.999):
 
 # %% [markdown]
 """
-A TPU's **matrix unit**, the part that does its products, multiplies bfloat16 numbers. So by default, **every matrix product and every
+A TPU's **matrix unit**, the part that does its products, multiplies bfloat16 numbers. So by default, **every product of two matrices and every
 convolution first rounds both of its inputs to bfloat16**, even if your arrays are float32. It adds
 the products up in float32, and the result says `float32`, so nothing tells you that it happened.
-Other operations, or **ops**, such as `+`, `*` and `exp`, are not rounded in this way.
+Other operations, or **ops**, such as `+`, `*` and `exp`, are not rounded in this way. Nor is a product
+with a single row or column, which does not go to the matrix unit.
 
 You can do that rounding by hand, and so see what to expect. We measure each product's error against
 one in float64.
@@ -595,7 +596,7 @@ nbhelpers.exercises.check(look_up)
 """
 ## Takeaways
 
-- A TPU rounds the inputs of every product to bfloat16. Most layers do not mind. Where the small
+- A TPU rounds the inputs of a product of matrices to bfloat16. Most layers do not mind. Where the small
   digits matter, ask for `"highest"` precision.
 - Train with `"mixed_bfloat16"`, and never with weights that are stored in bfloat16. Keep a layer that
   needs its digits in `"float32"`.
