@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import hashlib
 import itertools
 import os
 import re
@@ -24,6 +25,17 @@ def file_stem() -> str | None:
         os.getenv("JPY_SESSION_NAME", ""),
     ]
     return next((Path(place).stem for place in places if place.endswith(".ipynb")), None)
+
+
+def code_digest(namespace: Mapping[str, Any]) -> str:
+    """Stands for the cells that have run, apart from the values that papermill set."""
+    cells = {cell for cell in _cells_run(namespace) if not HEADING.match(cell)}
+    return hashlib.sha256(ascii(sorted(cells)).encode()).hexdigest()[:16]
+
+
+def _cells_run(namespace: Mapping[str, Any]) -> list[str]:
+    cells = namespace.get("In")
+    return cells if isinstance(cells, list) else []
 
 
 def _under_nbval() -> str:
@@ -70,8 +82,7 @@ def injected_names(namespace: Mapping[str, Any]) -> list[str]:
 
     Its values arrive in a cell just after the parameters cell, and IPython keeps both in `In`.
     """
-    cells = namespace.get("In")
-    for earlier, cell in itertools.pairwise(cells if isinstance(cells, list) else []):
+    for earlier, cell in itertools.pairwise(_cells_run(namespace)):
         declared = _assigned_in(earlier)
         if HEADING.match(cell) and set(declared).intersection(RUNTIME):
             may_be_typed = HEADING.match(earlier) or os.getenv("JPY_SESSION_NAME")

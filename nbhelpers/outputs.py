@@ -43,6 +43,12 @@ def marked(path: Path, mark: str) -> Path:
     return path.with_name(f"{first}.{mark}{dot}{endings}")
 
 
+def keep(path: Path, reason: str) -> None:
+    names = (marked(path, f"kept-{number}") for number in itertools.count(1))
+    kept = path.rename(next(itertools.filterfalse(os.path.lexists, names)))
+    say(f"{path.name} {reason}, so it is kept as {kept.name}.")
+
+
 @dataclass(frozen=True)
 class Outputs:
     folder: Path
@@ -63,9 +69,7 @@ class Outputs:
     def make_way(self, path: Path) -> None:
         """If a reader made or edited what is at `path`, keep it under another name."""
         if os.path.lexists(path) and not self.wrote(path):
-            names = (marked(path, f"kept-{number}") for number in itertools.count(1))
-            kept = path.rename(next(itertools.filterfalse(os.path.lexists, names)))
-            say(f"{path.name} is not as a finished run left it, so it is kept as {kept.name}.")
+            keep(path, "is not as a finished run left it")
 
     def write(self, name: str, text: str) -> Path:
         self.make_way(path := self.folder / name)
@@ -93,12 +97,12 @@ class Outputs:
             if not any(self.draft.iterdir()) or self.wrote(self.draft):
                 shutil.rmtree(self.draft)
 
-    def publish(self, results: str, in_use: Collection[Path] = ()) -> None:
+    def publish(self, results: str, in_use: Collection[Path] = (), why_keep: str = "") -> None:
         """Put the draft's files in place, and then the results that describe them.
 
         They are copied, because a live notebook may read them again. All that needs room on the
         disk is done first. What an earlier run published and this one did not is retired, unless
-        it holds a path that is `in_use`.
+        it holds a path that is `in_use`. With `why_keep`, nothing of that run's is replaced.
         """
         incoming = self.folder / ".incoming"
         shutil.rmtree(incoming, ignore_errors=True)
@@ -118,8 +122,13 @@ class Outputs:
             for path in earlier:
                 is_in_use = any(each.is_relative_to(path.resolve()) for each in in_use)
                 if path.exists() and not is_in_use and self.wrote(path):
-                    self.retire(path)
+                    if why_keep:
+                        keep(path, why_keep)
+                    else:
+                        self.retire(path)
             for name in names:
+                if why_keep and (self.folder / name).exists():
+                    keep(self.folder / name, why_keep)
                 self._replace(self.folder / name, incoming / name)
         finally:
             shutil.rmtree(incoming, ignore_errors=True)
@@ -156,3 +165,11 @@ def read_results(path: Path) -> dict[str, Any]:
     if is_newer:
         raise ValueError("it was written by a newer nbhelpers")
     return {"backend": "tensorflow", **results}  # The first release had no other.
+
+
+def last_results(folder: Path) -> dict[str, Any]:
+    """Those of the last run that succeeded in this folder, or none."""
+    for name in (RESULTS, PREVIOUS_RESULTS):
+        with contextlib.suppress(ValueError):
+            return read_results(folder / name)
+    return {}

@@ -11,9 +11,10 @@ from typing import Any
 
 from nbhelpers import __version__
 from nbhelpers.errors import ParameterError, SetupError
-from nbhelpers.machine import installed_versions
-from nbhelpers.notebook import failed_checks, injected_names, texts_in
-from nbhelpers.outputs import FORMAT_VERSION, Outputs
+from nbhelpers.machine import inspect_machine, installed_versions
+from nbhelpers.notebook import code_digest, failed_checks, file_stem, injected_names, texts_in
+from nbhelpers.outputs import FORMAT_VERSION, Outputs, last_results
+from nbhelpers.ownership import RUN_FOLDER
 from nbhelpers.settings import Settings, verdicts
 
 
@@ -35,6 +36,7 @@ def save_results(
         "format_version": FORMAT_VERSION,
         "lesson": settings.lesson,
         "notebook": settings.notebook,
+        "code_digest": code_digest(settings.namespace),
         "finished_at": datetime.now(UTC).isoformat(timespec="seconds"),
         "parameters": _set_by_papermill(settings, figures),
         "backend": settings.backend,
@@ -69,13 +71,25 @@ def save_results(
     in_use = [Path(os.path.realpath(os.path.expanduser(t))) for t in texts_in(settings.namespace)]
     outputs = Outputs(settings.folder, settings.notebook)
     try:
-        outputs.publish(json.dumps(results, indent=2) + "\n", in_use)
+        outputs.publish(json.dumps(results, indent=2) + "\n", in_use, _why_keep(settings, results))
     except OSError as error:
         raise SetupError(
             f"Cannot write results in {settings.folder} ({error}). Free some space, and run this "
             "cell again."
         ) from error
     return results
+
+
+def _why_keep(settings: Settings, results: Mapping[str, Any]) -> str:
+    """Why this run may not replace the last one's files, or "" if it may."""
+    last = last_results(settings.folder)
+    if (last.get("preset"), results["preset"]) == ("full", "quick"):
+        return "is from a run on all the data, and this run was a quick one"
+    # On Colab and Kaggle, a machine serves one notebook.
+    is_named = os.getenv(RUN_FOLDER) or file_stem() or inspect_machine().hosted
+    if not is_named and last and last.get("code_digest") != results["code_digest"]:
+        return "was made by other code, perhaps another notebook's"
+    return ""
 
 
 def _set_by_papermill(settings: Settings, figures: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """A run's settings: its runtime's parameters, checked and resolved, and its folder."""
 
-import contextlib
 import os
 import weakref
 from collections.abc import Mapping, Sequence
@@ -9,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from nbhelpers import devices, environment, notebook, ownership
-from nbhelpers.errors import ParameterError
+from nbhelpers.errors import ParameterError, SetupError
 from nbhelpers.machine import find_chip, inspect_machine
-from nbhelpers.outputs import PREVIOUS_RESULTS, RESULTS, Outputs, read_results
+from nbhelpers.outputs import RESULTS, Outputs, last_results, read_results
 from nbhelpers.parameters import RUNTIME, check_parameters, check_types, plain
 from nbhelpers.preparation import setup
 
@@ -122,6 +121,12 @@ def start(
     folder, preset = outputs.folder, given["preset"]
     if folder.name != lesson and not os.getenv(ownership.RUN_FOLDER):
         print(f"Another notebook has used the folder {lesson}, so this one writes to {folder}.")
+    had = last_results(folder).get("device", "cpu")
+    if (given["device"], preset, device) == ("auto", "auto", "cpu") and had != "cpu":
+        raise SetupError(
+            f"The last run in {folder} had a {had.upper()}, and this one has only the CPU. Get the "
+            'accelerator back, or set device to "cpu" to go on without it.'
+        )
     if preset == "auto":
         preset = "quick" if device == "cpu" else "full"
     where = devices.backend_name(), device, preset, inspect_machine().platform, folder
@@ -158,14 +163,7 @@ def _outputs_for(lesson: str, output_dir: Path) -> Outputs:
     name = notebook.file_stem()
     if not name or inspect_machine().hosted:  # Kaggle gives every notebook the same name.
         name = lesson
-    is_taken = _notebook_in(output_dir / lesson) not in (None, name)
-    if name != lesson and (is_taken or _notebook_in(output_dir / name) == name):
+    is_taken = last_results(output_dir / lesson).get("notebook") not in (None, name)
+    if name != lesson and (is_taken or last_results(output_dir / name).get("notebook") == name):
         return Outputs(output_dir / name, name)
     return Outputs(output_dir / lesson, name)
-
-
-def _notebook_in(folder: Path) -> str | None:
-    for name in (RESULTS, PREVIOUS_RESULTS):
-        with contextlib.suppress(ValueError):
-            return read_results(folder / name).get("notebook")
-    return None

@@ -162,6 +162,44 @@ def test_a_copy_leaves_the_lessons_folder_alone_whichever_ran_first(configure, m
     assert contents(folder)["digits.kept-1.keras"] == "mine"
 
 
+def run_with(configure, text, names=NAMES, **given):
+    write((settings := configure(**given)).draft, text, names)
+    nbhelpers.save_results(settings)
+    return contents(settings.folder)
+
+
+def test_a_trial_keeps_the_files_of_a_run_on_all_the_data(configure):
+    run_with(configure, "trial")
+    assert not [name for name in run_with(configure, "real", preset="full") if "kept" in name]
+    for text in ("second trial", "third trial"):
+        left = run_with(configure, text, NAMES[1:])
+    assert {left[name] for name in NAMES[1:]} == {"third trial"}
+    assert {name: text for name, text in left.items() if "kept" in name} == {
+        "digits.kept-1.keras": "real",
+        "digits.kept-1.weights.h5": "real",
+        "server.kept-1/weights": "real",
+    }
+
+
+def test_a_copy_whose_name_is_unknown_keeps_the_lessons_model(configure):
+    lesson = ["", "seed = 0", "# Parameters\nseed = 1", "train()"]
+    run_with(configure, "first", In=lesson, seed=1)
+    lesson[2] = "# Parameters\nseed = 2"
+    assert "digits.kept-1.keras" not in run_with(configure, "second", In=lesson, seed=2)
+    left = run_with(configure, "mine", In=["", "seed = 0", "train_mine()"])
+    assert (left["digits.keras"], left["digits.kept-1.keras"]) == ("mine", "second")
+
+
+def test_a_job_that_has_lost_its_accelerator_does_not_train_on_the_sample(configure):
+    write((settings := configure(preset="full")).draft, "real")
+    nbhelpers.save_results(settings, device="tpu")
+    for _ in range(2):  # The first attempt has set the results aside.
+        with pytest.raises(nbhelpers.SetupError, match="had a TPU, and this one has only the CPU"):
+            configure(device="auto", preset="auto")
+    assert configure(device="cpu", preset="auto").preset == "quick"
+    assert {contents(settings.folder)[name] for name in NAMES} == {"real"}
+
+
 CELL = "output_dir: str = 'a'\nepochs = 3\nmine = 1\ntoken = ''"
 
 
