@@ -12,14 +12,14 @@ from nbhelpers.tools.lessons import read_notebook
 METADATA = "kernel-metadata.json"
 MOST_BYTES = 1_000_000  # Kaggle refuses a larger notebook.
 SOURCES = ("dataset_sources", "competition_sources", "kernel_sources", "model_sources")
-# What a reader may set in the file. One that was pulled also names the last run's image and number.
+# What is taken from a file that was pulled, which also names the last run's image and number.
 KEPT = ("title", "is_private", "enable_internet", *SOURCES)
 
 
 def metadata_for(
     source: Path, notebook: Path, text: str, owner: str, device: str
 ) -> dict[str, object]:
-    """The reader's data and title are kept, from an earlier export's file or a pulled one."""
+    """Keeps all that the reader set in an earlier export's file, and the data of a pulled one."""
     if len(text.encode()) >= MOST_BYTES:
         raise ParameterError(
             f"{notebook.name} would be {len(text.encode()):,} bytes, and Kaggle takes less than "
@@ -36,7 +36,8 @@ def metadata_for(
     if pulled.get("code_file") == source.name:
         metadata |= {name: pulled[name] for name in SOURCES if pulled.get(name)}
     earlier = _read(notebook.with_name(METADATA))
-    metadata |= {name: earlier[name] for name in KEPT if earlier.get(name) not in (None, [], "")}
+    kept = KEPT if "id_no" in earlier else earlier
+    metadata |= {name: earlier[name] for name in kept if earlier.get(name) not in (None, [], "")}
     refuse_secret_values("", metadata, METADATA)
     on_tpu = device in ("tpu", "auto")
     return metadata | {

@@ -77,6 +77,15 @@ def test_a_notebook_from_kaggle_loses_its_machine_and_not_its_data(pulled_to, ca
     assert ("had 1 data source" in capsys.readouterr().out) == (not pulled_to)
 
 
+def test_a_new_export_keeps_what_the_reader_added_to_kaggles_file():
+    save("mine.ipynb", "1")
+    assert export("out mine.ipynb --kaggle me") == 0
+    file, added = Path("out/mine/kernel-metadata.json"), {"keywords": ["nlp"], "docker_image": "a"}
+    file.write_text(json.dumps(json.loads(file.read_text()) | added))
+    assert export("out mine.ipynb --kaggle me") == 0
+    assert json.loads(file.read_text()).items() >= added.items()
+
+
 def computed(notebook):
     names = {}
     for cell in notebook.cells:
