@@ -107,6 +107,7 @@ def main() -> None:
     print_table(on_tensorflow + memory_rows("jax", least_bytes))
     print_table(time_rows())
     print_table(logged_rows())
+    print(runs.SOURCES)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The runs that preflight's estimate is measured against, and how to make each one's model.
 
-docs/measurements.md gives the sources of the published and the logged times.
+Other people timed the published and the logged runs on real TPUs, and those figures are theirs. We
+rebuilt their models in Keras on JAX.
 """
 
 from collections.abc import Callable
@@ -10,7 +11,36 @@ from typing import Any, NamedTuple
 import tpu_check
 from tpu_check.targets import TARGETS
 
-# The estimate's rules and constants were chosen with these in view, and with no others.
+SOURCES = """\
+1. Flax's ImageNet example (google/flax, examples/imagenet/README.md): wall time over 125,100 steps,
+   with input, evaluation and checkpoints, and so an upper bound.
+2. A user's log in pytorch/xla pull request 6053, on synthetic data. The batch and precision are the
+   script's defaults, and the chip is inferred from its four devices.
+3. tensorflow/tpu, models/official/resnet/resnet_rs/README.md, rounded to 10 ms. The batch of 128 is
+   taken to be for each of eight cores.
+4. vorushin/tpuchat, LOG.md at 6e4245e. Its weights start as bfloat16, but its float32 learning rate
+   promotes them in the first step, so it is rebuilt in float32.
+5. The matrix product page of JAX's Pallas documentation, timed from the host.
+6. Table 2 of the EfficientNetV2 paper (Tan and Le, 2021), in images a second on each core. Its
+   batch is taken to be one core's.
+7. TensorFlow's TPU guide (https://www.tensorflow.org/guide/tpu), with 50 steps an execution. It
+   does not say which of two chips it had, so it is not counted.
+
+The logs from Kaggle, whose TPUs we take to be v3-8s, are in these repositories on GitHub. A number
+names a notebook under "Model backlog/Train". Most logs include validation or input. All but GPT-2
+used Keras on TensorFlow, and we rebuilt them in float32 with Adam unless their row says otherwise.
+Those marked "hours only" were used to choose the cost of a call.
+
+8. dimitreOliveira/Jigsaw-Multilingual-Toxic-Comment-Classification: 47, 11, 102, 28, 1 and 109.
+9. Sebastian-Koenig/Flower-Classification-with-TPUs.
+10. yaheaal/Plant-Pathology-2020-FGVC7.
+11. dimitreOliveira/melanoma-classification: 23, 2 and 102.
+12. windmaple/LLM_from_scratch.JAX, which is in Flax, with 1,024 tokens.
+13. dimitreOliveira/CommonLit-Readability-Prize: 3."""
+
+# The estimate's rules and constants were chosen with these in view. Four had the held-out runs in
+# view too: the wider range for gathered weights, a convolution's tile axes, the allowance for code,
+# and Adam reading each array once.
 MEMORY_CHOSEN_ON = {
     *("GPT, batch 2", "GPT, batch 4", "GPT, batch 6", "2.1 B, replicated", "2.1 B, fsdp"),
     *("ResNet50", "MobileNetV2", "EfficientNetB0", "hungry", "awkward", "lesson 14's model"),
@@ -50,7 +80,6 @@ PUBLISHED = [
     Published("4096 x 4096 product", 5, "v5e-1", 4096, 0.827),
     Published("EfficientNet-B6, 380 px", 6, "v3-8", 32, 421, "chosen on"),
     Published("EfficientNet-B6, 512 px", 6, "v3-8", 32, 762),
-    # The guide does not say which of the two chips it had.
     Published("wide_cnn", 7, "v2-8", 25, 10, "not counted"),
     Published("wide_cnn", 7, "v3-8", 25, 10, "not counted"),
 ]

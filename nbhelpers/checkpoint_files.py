@@ -3,6 +3,13 @@
 Each is a subfolder `step-N` with TensorFlow's checkpoint files and a manifest. The manifest is
 written first, as a draft, which shows that the files beside it are ours. It is renamed last, which
 marks them complete, because buckets cannot rename a folder in one move.
+
+In format 1, N has nine digits. The checkpoint `state` has `step` and the lists `weights`,
+`random_state` and `optimizer`, and the manifest has `format_version`, `step` and `identity`. All
+else is optional: further optimizers, learning rates, the history, the callbacks' state, the
+`configuration` of the layers and the loss, and the positions in `identity.trained_weights`.
+`left_out` gives the position and SHA-256 of each frozen weight that was not saved. Such a weight is
+stored as 0, and its position is added to `identity.model` so that older releases refuse it.
 """
 
 import contextlib

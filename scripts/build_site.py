@@ -13,7 +13,7 @@ import nbformat
 from sphinx.cmd.build import build_main
 
 import nbhelpers
-from nbhelpers.tools.lessons import all_lessons, read_notebook
+from nbhelpers.tools.lessons import all_lessons, collapsed_title, read_notebook
 from nbhelpers.tools.pages import title_of
 from scripts.outline import README, parts
 from scripts.site_pages import finish_lesson
@@ -65,8 +65,9 @@ def lesson_page(lesson: Path) -> nbformat.NotebookNode:
     notebook.cells[0].source = f"{title}\n\n{download}\n{opening}"
     notebook.metadata.language_info.pygments_lexer = "ipython3"
     for cell in notebook.cells:
-        if "bookkeeping" in cell.metadata.get("tags", []):
-            cell.metadata["tags"].append("hide-input")
+        if label := collapsed_title(cell):
+            cell.metadata.tags = sorted({*cell.metadata.tags, "hide-input"})
+            cell.metadata.mystnb = {"code_prompt_show": label, "code_prompt_hide": label}
     return notebook
 
 

@@ -52,6 +52,11 @@ def preflight(
 
     Under JAX, `layout` splits the weights: "fsdp", or a function from a DeviceMesh with the axes
     "batch" and "model" to a LayoutMap. `mesh` is that mesh's shape; by default all is on "model".
+    "fsdp" splits each weight of 16,384 numbers or more along its longest axis that divides evenly,
+    and the batch over all replicas. With None, the model's own ModelParallel is followed.
+
+    `find_max_batch` searches for the largest batch that fits, to within 5%. Bad arguments raise
+    `UsageError`, and an unsupported backend or library version raises `BackendError`.
     """
     target, lowering = find_target(tpu), tracer()
     _check_arguments(model, method, timeout, batch_size=batch_size, examples=examples)

@@ -22,10 +22,10 @@ TEXT_WIDTH, LABEL_WIDTH = 100, 19
 @dataclass(frozen=True)
 class Remedy:
     name: str
-    saves_bytes: int  # For one replica, and an estimate.
+    saves_bytes: int  #: For one replica, and an estimate.
     how: str
-    hbm_bytes: int | None = None  # What the step would then need.
-    verdict: str | None = None  # What its estimate would then be.
+    hbm_bytes: int | None = None  #: What the step would then need.
+    verdict: str | None = None  #: What its estimate would then be.
 
     def __repr__(self) -> str:
         if self.hbm_bytes is None:  # In a report that an earlier release stored.
@@ -78,36 +78,39 @@ def allowance(hours_range: tuple[float, float]) -> str:
 
 @dataclass
 class Report:
-    """Memory, FLOPs and tensors are for one replica. None means that a figure is not known."""
+    """Memory, FLOPs and tensors are for one replica. None means that a figure is not known.
+
+    `to_dict()` and the command's `--json` give these fields, with `ok` and `verdict`.
+    """
 
     tpu: str
     replicas: int
     batch_size: int
-    hbm_limit_bytes: int
+    hbm_limit_bytes: int  #: The memory that a program may use.
     findings: list[Finding] = field(default_factory=list)
-    compiled: bool = False
-    hbm_bytes: int | None = None
-    flops: float | None = None
-    bound: str | None = None
+    compiled: bool = False  #: Whether the TPU compiler produced a program.
+    hbm_bytes: int | None = None  #: The memory needed; a lower bound if the compiler refused.
+    flops: float | None = None  #: The arithmetic in a step.
+    bound: str | None = None  #: Whether "compute" or "memory" limits the speed.
     estimated_step_seconds: float | None = None
     largest_tensors: list[Tensor] = field(default_factory=list)
     most_padded_tensors: list[Tensor] = field(default_factory=list)
-    max_batch_size: int | None = None
+    max_batch_size: int | None = None  #: The global batch that `find_max_batch` found.
     backend: str = "tensorflow"
     mesh: dict[str, int] = field(default_factory=dict)
     weight_bytes: int | None = None
     optimizer_bytes: int | None = None
     remedies: list[Remedy] = field(default_factory=list)
-    collectives: dict[str, int] = field(default_factory=dict)
-    communication_seconds: float | None = None
-    peak_fraction: float | None = None
-    flops_per_byte: float | None = None
-    ridge_flops_per_byte: float | None = None
-    argument_bytes: int | None = None  # The state and the batch.
-    evidence: str | None = None  # Where the memory's figure is from: "compiled" or "estimated".
-    hbm_range_bytes: tuple[int, int] | None = None  # Of an estimate.
-    estimated_hours: float | None = None  # Of the steps alone.
-    hours_range: tuple[float, float] | None = None  # Its top allows for the calls from Python.
+    collectives: dict[str, int] = field(default_factory=dict)  #: The exchanges between chips.
+    communication_seconds: float | None = None  #: Their estimated time.
+    peak_fraction: float | None = None  #: The share of the bfloat16 peak that the time implies.
+    flops_per_byte: float | None = None  #: For each byte that is moved.
+    ridge_flops_per_byte: float | None = None  #: What the chip needs to reach its peak.
+    argument_bytes: int | None = None  #: The weights, the optimizer and the batch.
+    evidence: str | None = None  #: Where the memory's figure is from: "compiled" or "estimated".
+    hbm_range_bytes: tuple[int, int] | None = None  #: The low and high ends of an estimate.
+    estimated_hours: float | None = None  #: Of the steps alone.
+    hours_range: tuple[float, float] | None = None  #: Its top allows for the calls from Python.
 
     @property
     def ok(self) -> bool:

@@ -1,4 +1,10 @@
-"""The TPU slices that a step can be checked for, by Google's names."""
+"""The TPU slices that a step can be checked for, by Google's names.
+
+Replicas and memory were read from the compiler. The peaks, bandwidths and link speeds are Google's,
+from its Cloud pages, JAX's source and "How to Scale Your Model", and the clock rates follow from
+the peaks. The clock rates of v6e and TPU7x, the link speed of TPU7x, and the width of the vector
+unit on v4 and after v5p are assumptions.
+"""
 
 import difflib
 import math

@@ -74,7 +74,8 @@ def collapsed_title(cell: NotebookNode) -> str | None:
     if not cell.metadata.get("jupyter", {}).get("source_hidden"):
         return None
     titles = (TITLE_OF_TAG[tag] for tag in cell.metadata.get("tags", []) if tag in TITLE_OF_TAG)
-    return next(titles, "Details")
+    comment = cell.cell_type == "code" and re.match(r"# (?:@title )?(\S.*)", cell.source)
+    return next(titles, comment[1].removesuffix(".") if comment else "Details")
 
 
 def embed_diagrams(notebook: NotebookNode) -> None:

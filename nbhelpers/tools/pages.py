@@ -21,7 +21,7 @@ PAGE = jinja2.Template(Path(__file__).with_name("page.html.j2").read_text("utf-8
 # nbconvert's own cells show hidden source, and drop a chart's description.
 CELLS = """{% extends "classic/base.html.j2" %}
 {% macro collapsible(cell, html) %}{% set title = cell | collapsed_title %}
-{% if title %}<details><summary>{{ title }}</summary>{{ html }}</details>
+{% if title %}<details><summary>{{ title | e }}</summary>{{ html }}</details>
 {% else %}{{ html }}{% endif %}{% endmacro %}
 {% block input_group %}{{ collapsible(cell, super()) }}{% endblock %}
 {% block markdowncell %}{{ collapsible(cell, super()) }}{% endblock %}

@@ -143,6 +143,7 @@ the chip's limit lies.
 | likely fails | The whole range is over the limit |
 | fails | A fault is certain, like those three. The report's heading then reads DOES NOT PASS |
 | passes | The real compiler accepted the step. An estimate never says this |
+| not checked | Preflight could not finish on this machine, and a finding says why |
 
 ## Where padding comes from
 

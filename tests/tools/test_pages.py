@@ -95,6 +95,12 @@ def test_a_page_collapses_hidden_source_and_shows_its_output(run, tmp_path):
     assert "shown_code" in page.text and "its output" in page.text
 
 
+def test_a_hidden_cell_is_labelled_with_its_first_comment_as_text(run, tmp_path):
+    cell = new_code_cell("# Read <i>it</i>.\n1", metadata={"jupyter": {"source_hidden": True}})
+    page = parsed(run(save(tmp_path / "mine.ipynb", cell)) / "mine" / "mine.html")
+    assert page.summary.text == "Read <i>it</i>"
+
+
 def test_only_a_printed_table_keeps_its_columns():
     table = "        yours  expected\n  rows  3      4\n"
     sentences = "Not yet: look again.\nBefore:  a long sentence\nAfter:   another one\n"

@@ -12,15 +12,18 @@ model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
 """
 # The start of each name in the table, and lines that use it as published guides do.
 OLD_CODE = {
-    "`tf.contrib.tpu.keras_to": ["tf.contrib.tpu.keras_to_tpu_model(model)"],
-    "`tf.contrib`": ["tf.contrib.distribute.TPUStrategy()", "from tensorflow.contrib import tpu"],
+    "`has no attribute 'contrib'`": [
+        "tf.contrib.tpu.keras_to_tpu_model(model)",
+        "tf.contrib.distribute.TPUStrategy()",
+        "from tensorflow.contrib import tpu",
+        "tf.estimator.tpu.RunConfig()",
+    ],
     "`sync_to_cpu": ["model.sync_to_cpu()"],
     "`KeyError": ["'grpc://' + os.environ['COLAB_TPU_ADDR']", "os.environ['TPU_NAME']"],
     "`jax.tools": ["import jax.tools.colab_tpu; jax.tools.colab_tpu.setup_tpu()"],
     "`tensorflow.python.keras": ["from tensorflow.python.keras.layers import LSTM"],
     "`tf.train": ["tf.train.RMSPropOptimizer(0.01)", "tf.train.AdamOptimizer()"],
     "`tf.Session": ["tf.Session()", "tf.placeholder(tf.float32)"],
-    "`tf.estimator": ["tf.estimator.tpu.RunConfig()"],
     "`experimental_run_v2": [
         "tf.distribute.get_strategy().experimental_run_v2(abs)",
         "model.compile('adam', 'mse', experimental_steps_per_execution=50)",

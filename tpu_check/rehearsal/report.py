@@ -25,14 +25,17 @@ class Refusal:
 
 @dataclass(frozen=True, kw_only=True)
 class Fit(Place):
-    """What the training on one line would take in the real run. Memory and times are estimates."""
+    """What the training on one line would take in the real run. Memory and times are estimates.
 
-    steps: float | None  # Over all its epochs, and all the times that it is called.
+    The steps and times are over all its calls, and the other figures are those of its worst.
+    """
+
+    steps: float | None  #: Over all its epochs, and all the times that it is called.
     batch_size: int
     verdict: str
     hbm_bytes: int | None
-    step_seconds: float | None
-    input_seconds: float | None  # For a batch, measured here. None for arrays.
+    step_seconds: float | None  #: The mean.
+    input_seconds: float | None  #: For a batch, measured here. None for arrays.
     hours_range: tuple[float, float] | None = None
 
     @property
@@ -44,6 +47,12 @@ class Fit(Place):
 
 @dataclass
 class Rehearsal:
+    """`to_dict()` and `--json` add `ok`, `estimated_hours`, `hours_range` and a false `ran_on_tpu`.
+
+    It is `ok` if there was no error and `unchecked` is empty. The hours are those of all the
+    training steps, or None if any is unknown.
+    """
+
     script: str
     tpu: str
     replicas: int
@@ -52,11 +61,11 @@ class Rehearsal:
     confined: bool = True
     online: bool = False
     backend: str | None = None
-    finished: bool = False  # Whether the script reached its end.
+    finished: bool = False  #: Whether the script reached its end.
     findings: list[Finding] = field(default_factory=list)
     fits: list[Fit] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)  # What was not checked, or not run.
-    unchecked: list[str] = field(default_factory=list)  # What trained, or was due to, unexamined.
+    notes: list[str] = field(default_factory=list)  #: What was not checked, or not run.
+    unchecked: list[str] = field(default_factory=list)  #: What trained, or was due to, unexamined.
 
     @property
     def errors(self) -> list[Finding]:

@@ -6,6 +6,10 @@ it has none, and the kernel cannot be split over chips. Where Keras gives the ke
 libraries, each call is first made as if on a TPU, to see which way it goes. Then it is made as
 usual, so the program stays this machine's.
 
+In Keras 3.13.2 and 3.16.0, the kernel takes queries and keys of one length that is a multiple of
+128, with no dropout, and with no mask or a constant one. In an eager call every mask is constant,
+but only the training step is checked.
+
     with attention.watching() as findings:
         jax.jit(step).trace(state, batch)
 

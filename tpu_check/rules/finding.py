@@ -18,17 +18,18 @@ class Place:
 
 @dataclass(frozen=True)
 class Finding:
-    layer: str | None
+    """A fault and its fix. Only a rehearsal knows its `file`, `cell`, `line` and `source`."""
+
+    layer: str | None  #: A layer's name, "the loss" or None.
     message: str
     fix: str
-    severity: str = "error"  # Or "warning", which leaves the report ok.
-    limit: bool = False  # Whether it is a limit of the check or this machine, and not the model's.
-    certain: bool = True  # False if it rests on the estimate.
-    kind: str | None = None  # Such as "attention", for a program to select it by.
-    # Only a rehearsal knows the place.
+    severity: str = "error"  #: Or "warning", which leaves the report ok.
+    limit: bool = False  #: Whether it is a limit of the check or this machine, and not the model's.
+    certain: bool = True  #: False if it rests on the estimate.
+    kind: str | None = None  #: Such as "attention", for a program to select it by.
     file: str = ""
-    line: int | None = None
-    cell: int | None = None
+    line: int | None = None  #: In a notebook, within its cell. None if the process died.
+    cell: int | None = None  #: Counting every cell from 1.
     source: str = ""
 
     @property

@@ -10,17 +10,13 @@ class Removed(NamedTuple):
     replacement: str
 
 
-IN_A_SCOPE = "Build and compile the model inside the scope of a `tf.distribute.TPUStrategy`"
 REMOVED = [
     Removed(
-        "`tf.contrib.tpu.keras_to_tpu_model`",
-        r"keras_to_tpu_model",
-        f"{IN_A_SCOPE}.",
-    ),
-    Removed(
-        "`tf.contrib`",
-        r"tensorflow\.contrib|attribute 'contrib'|name 'contrib'",
-        f"{IN_A_SCOPE}. Its resolver is `tf.distribute.cluster_resolver.TPUClusterResolver`.",
+        "`has no attribute 'contrib'`, or `keras_to_tpu_model`, or `TPUEstimator`",
+        r"keras_to_tpu_model|tensorflow\.contrib|attribute 'contrib'|name 'contrib'"
+        r"|attribute 'estimator'|TPUEstimator",
+        "On Colab's TPU, call `fit` on JAX, with `keras.distribution.DataParallel`. "
+        "On TensorFlow, build and compile in a `tf.distribute.TPUStrategy`'s scope.",
     ),
     Removed(
         "`sync_to_cpu()`",
@@ -30,7 +26,7 @@ REMOVED = [
     Removed(
         "`KeyError: 'COLAB_TPU_ADDR'`, or `KeyError: 'TPU_NAME'`",
         r"COLAB_TPU_ADDR|KeyError: 'TPU_NAME'",
-        'A TPU is now attached to its runtime. Use `TPUClusterResolver("local")`.',
+        'JAX needs no address. On TensorFlow, use `TPUClusterResolver("local")`.',
     ),
     Removed(
         "`jax.tools.colab_tpu.setup_tpu()`",
@@ -51,11 +47,6 @@ REMOVED = [
         "`tf.Session`, or `tf.placeholder`",
         r"no attribute '(Session|InteractiveSession|placeholder|get_session)'",
         'Use a `tf.function`, and `tf.config.list_logical_devices("TPU")` for the devices.',
-    ),
-    Removed(
-        "`tf.estimator`, or `TPUEstimator`",
-        r"attribute 'estimator'|TPUEstimator",
-        f"{IN_A_SCOPE}, and call `fit`.",
     ),
     Removed(
         "`experimental_run_v2`, or `experimental_steps_per_execution`",

@@ -51,7 +51,10 @@ def _uncompiled_on_jax(model: Any) -> Finding:
     if not names:
         return error("uncompiled", message, "Leave run_eagerly and jit_compile out of compile().")
     cause = "Keras switches the compiler off for a layer with supports_jit = False."
-    fix = f"Move {', '.join(names)} out of the model, into the input pipeline."
+    fix = (
+        f"Move {', '.join(names)} out of the model, into the input pipeline. "
+        "Write a layer that has weights with keras.ops instead, and set its supports_jit to True."
+    )
     return error("uncompiled", f"{message} {cause}", fix, names[0])
 
 
