@@ -14,6 +14,7 @@ from tpu_check.data.given import read_given
 from tpu_check.data.reader import Data
 from tpu_check.data.specs import ASK_FOR_DATA, specs_from_model
 from tpu_check.errors import UsageError
+from tpu_check.estimate.hours import steps_in_a_call
 from tpu_check.examine import Examined, Options, data_faults, examine, required_arguments, tracer
 from tpu_check.judge import METHODS
 from tpu_check.report import Report
@@ -93,7 +94,7 @@ def preflight(
     if not (examples and report.estimated_step_seconds):
         return report
     steps = math.ceil(examples / size)
-    hours = examined.hours(steps, steps / getattr(model, "steps_per_execution", 1))
+    hours = examined.hours(steps, steps / steps_in_a_call(model))
     return replace(
         report, estimated_hours=steps * report.estimated_step_seconds / 3600, hours_range=hours
     )

@@ -142,6 +142,15 @@ def test_the_hours_allow_for_a_call_only_where_fit_makes_one():
 
 
 @both_backends
+def test_an_older_keras_on_jax_still_calls_for_each_step(monkeypatch):
+    monkeypatch.setattr(keras, "version", lambda: "3.13.2")
+    model, tops = dense(3, 1024), set()
+    for model.steps_per_execution in (1, 100):
+        tops.add(preflight(model, "v5e-8", 1024, examples=1024 * 3600).hours_range[1])
+    assert len(tops) == (1 if keras.backend.backend() == "jax" else 2)
+
+
+@both_backends
 def test_int8_weights_take_a_quarter():
     def tuned(mode):
         model = dense(4, 1024)

@@ -13,6 +13,7 @@ import numpy as np
 
 from tpu_check import _internals
 from tpu_check.data.reader import Data, are_arrays, read_arrays, read_stream, rows_of
+from tpu_check.estimate.hours import steps_in_a_call
 from tpu_check.rehearsal.feed import feed, rounded_up
 from tpu_check.rehearsal.not_finite import Watch, check_results
 from tpu_check.rehearsal.review import Review
@@ -35,7 +36,7 @@ class Calls:
         self._has_diverged = False  # After that, every later batch would seem to be at fault.
 
     def _judge(
-        self, model: Any, datasets: list[Data], shares: int, steps: int | None, steps_in_a_call: int
+        self, model: Any, datasets: list[Data], shares: int, steps: int | None, in_a_call: int
     ) -> set[str | None]:
         """Check and count one call that trains, and return the kinds of error that it has."""
         review = self.review
@@ -44,7 +45,7 @@ class Calls:
         found = [
             each for data in datasets for each in review.check_data(model, data, shares, examined)
         ]
-        review.record(examined, datasets[0], found, steps, steps and steps / steps_in_a_call)
+        review.record(examined, datasets[0], found, steps, steps and steps / in_a_call)
         self._trained.add(model)
         self._cannot_run.pop(model, None)
         if (examined.report.hbm_bytes or 0) * self.stage.replicas > MEMORY:
@@ -98,9 +99,7 @@ class Calls:
         if validation:
             self._batches_taken(validation, held_out[0], options["validation_steps"], len(epochs))
         datasets = [training, validation] if validation else [training]
-        errors = self._judge(
-            model, datasets, review.shares(model), steps, model.steps_per_execution
-        )
+        errors = self._judge(model, datasets, review.shares(model), steps, steps_in_a_call(model))
         stage.count_round()
         if not self._can_run(model):
             model.history = keras.callbacks.History()
