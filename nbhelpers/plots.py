@@ -125,7 +125,8 @@ def timeline(rows: Mapping[str, Sequence[tuple[float, float]]], title: str, unit
     axes = _axes(title, (7, 1.1 + 0.42 * len(rows)))
     for row, spans in enumerate(rows.values()):
         blocks = [(start, end - start) for start, end in spans]
-        axes.broken_barh(blocks, (row - 0.35, 0.7), color=COLOURS[1 - row % 2], edgecolor="white")
+        colour = COLOURS[(len(rows) - 1 - row) % 2]  # So that the last row is always alike.
+        axes.broken_barh(blocks, (row - 0.35, 0.7), color=colour, edgecolor="white")
     axes.set_yticks(range(len(rows)), [_literal(name) for name in rows])
     axes.set_xlabel(unit)
     axes.invert_yaxis()

@@ -98,9 +98,10 @@ Four things in the program are there for the TPU, and they are numbered. The res
    batch, and keeps the copies equal. Set it before you build the model.
 3. **Attention stays correct.** This model has no attention, but yours may. On a TPU, Keras gives
    `MultiHeadAttention` a faster routine, **flash attention**, which can silently hide every later
-   position from each earlier one. So switch it off before you build a model.
+   position from each earlier one. Such attention is called causal, and it is wrong for a model that
+   should see its whole input. So switch flash attention off before you build a model.
 4. **Every batch has one size.** A TPU cannot run Python. A training step is first **compiled**:
-   turned into a program for the chip, for one shape of input. A short last batch would be compiled again, and one that does not divide among
+   turned into a program for the chip, for one shape of input. A short last batch would be compiled again, and on JAX one that does not divide among
    the devices is an error.
 
 That last rule also holds for `evaluate`, `predict` and validation data. There we cannot drop the last
@@ -139,8 +140,8 @@ print(
 A TPU shortens the steps, and does not shorten the compiling. So a run as short as this one has little to gain,
 and a run of hours has a lot.
 
-Here is what the model has learned. Every lesson checks its own claims with `assert`, as the next cell does, so a run
-that reaches its end has proved them.
+Here is what the model has learned. Every lesson checks its main results with `assert`, as the next cell does, and stops if one
+is wrong. A run on a CPU cannot check what a lesson says about a TPU.
 """
 
 # %% tags=["needs-training"]
@@ -161,7 +162,7 @@ nbhelpers.plots.predictions(pictures, labels, logits, list("0123456789"))
 ## Where to go from here
 
 Lessons 1 to 6 are the heart of the course. They take one model from connecting to a TPU, through three ways of
-training it, to a server. They use TensorFlow, as most TPU code that you will meet does.
+training it, to a server. Lessons 1 to 5 use TensorFlow, as most TPU code that you will meet does, and lesson 6 runs on either backend.
 
 Every lesson also runs without a TPU, so you can save your TPU hours for training. If you forget a term,
 look in the [glossary](../docs/glossary.md).

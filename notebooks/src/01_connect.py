@@ -215,7 +215,7 @@ nbhelpers.exercises.check(squares_on)
 """
 ## The recipe
 
-Here is everything that set-up did, with no help from the course. Begin any TensorFlow program with this
+This cell finds the devices and connects to them, with no help from the course. Begin any TensorFlow program with this
 cell, and it will use a TPU if there is one.
 
 Placing work by hand on each core is tedious, so the cell ends with a **strategy**, an object that does that

@@ -30,10 +30,10 @@ settings = nbhelpers.start(
 """
 ## Make the strategy
 
-Each kind of hardware has its own class of strategy. For a TPU it is lesson 1's three calls and one more line.
+A TPU has its own class of strategy. Making one takes lesson 1's three calls and one more line.
 
-GPUs and logical CPU devices share `MirroredStrategy`. `ReductionToOneDevice` has it do its sums on one device.
-Its default way of adding fails with an option of Keras that lesson 3 needs.
+GPUs and logical CPU devices share `MirroredStrategy`. `ReductionToOneDevice` makes that strategy add up the devices' results on
+one of them. Without it, the option of Keras with which lesson 3 takes many steps in a call would fail.
 """
 
 # %% tags=["connecting"]
@@ -58,7 +58,7 @@ print(f"{type(strategy).__name__} with {strategy.num_replicas_in_sync} {settings
 """
 From here on, `settings.connect()` stands for that cell.
 
-All three strategies have the same methods, so the rest of your code need not care which it has.
+Both classes have the same methods, so the rest of your code need not care which it has.
 Each runs one copy of your computation, a **replica**, on each core. A single replica, as on Colab's
 TPU, leaves nothing to see, so in that case this lesson borrows eight logical CPU devices.
 """
@@ -95,7 +95,8 @@ That is why models and optimizers are built in the scope.
 
 ## Batches are split
 
-Data is the opposite, since each replica gets different examples. The dataset yields a **global batch**.
+Data is the opposite, since each replica gets different examples. The examples come from a tf.data dataset, which is a stream that the host prepares.
+It yields a **global batch**.
 The strategy cuts it into one share for each replica, and hands you the shares together in a `PerReplica`.
 Our examples are the numbers 0, 1, 2 and so on, so that you can follow each one.
 """
@@ -228,7 +229,7 @@ None meets all three. When the data is reshuffled for each epoch, different exam
 each time, so the third aim is usually the one to give up. Evaluation is another matter, as the
 next lesson shows.
 
-So here is the course's rule: **start at 128 examples for each replica, and double that for as long as
+So here is the course's rule: **start at 128 examples for each replica, or 256 on v6e, and double that for as long as
 the step fits in memory and trains more examples a second.** Later, [lesson 10](10_preflight.ipynb) works
 out where doubling stops paying, and [lesson 9](09_imdb_lstm.ipynb) adapts the learning rate to it.
 """
@@ -306,7 +307,7 @@ print(f"Ten times the sum of 0 to {2 * size - 1} is {sum(sums):.0f}")
 
 - Variables are mirrored, and batches are split.
 - `run` goes from one program to many replicas; `reduce` and `gather` come back.
-- The global batch must divide by the number of replicas. Start with 128 examples for each.
+- The global batch must divide by the number of replicas. Start with 128 examples for each, or 256 on v6e.
 
 Next: [3. Train with Keras fit](03_keras_fit.ipynb).
 """

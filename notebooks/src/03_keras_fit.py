@@ -217,7 +217,7 @@ Here is the cure for any dataset. Two details make it carry over to a TPU, and t
 - **It repeats, and returns the number of steps in one pass.** The option **`steps_per_execution`**, which
   [lesson 5](05_multi_step.ipynb) explains, makes Keras take several steps in each call to the chip. Keras then
   keeps the batch size fixed only if the data never ends. It also runs only whole calls, so we pad up to those.
-  With batches of 4 and 3 steps in a call, our six numbers would become 12 rows: six of weight 2, and six of weight 0.
+  If a batch has 4 rows and a call takes 3 steps, our six numbers become 12 rows: six of weight 2, and six of weight 0.
   That wastes less than one call on each score. If that is too much, lower `steps_per_execution`.
 - **Its sample weights have the shape of the losses.** A Keras loss averages over the outputs' last axis. That leaves one
   loss for each image here, and one for each pixel in a segmentation.
@@ -510,10 +510,12 @@ Then make it your own, here or there, by changing two cells.
   begin with `keras.Input`, and have one output.
 
 For large examples, lower `batch_size` to fit the chip, and the training cell's shuffle buffer to fit the host.
+If your model has dropout, or if you clip gradients, add the two cures for several replicas from [lesson 4](04_custom_loop.ipynb).
+Both work with `fit`.
 
-A free TPU can be taken away at any moment, so for a long run add `keras.callbacks.BackupAndRestore("backup")` to the
-callbacks. Delete that folder whenever you change the model, or `fit` will resume from it.
-[Lesson 11](11_checkpoints.ipynb) says where to keep it.
+A free TPU can be taken away at any moment, so for a long run add `keras.callbacks.BackupAndRestore(backup_folder)` to the
+callbacks. The runtime's disk is lost with it, so choose a folder elsewhere, as [lesson 11](11_checkpoints.ipynb) shows.
+Delete that folder whenever you change the model, or `fit` will resume from it.
 
 ## Takeaways
 

@@ -179,8 +179,8 @@ with_shares = compare(share_of_mean)
 # %% [markdown]
 """
 Keras's loss *objects*, such as `keras.losses.MeanSquaredError()`, make that division themselves. So use one of those
-where you can, and do not divide it again. We use them from here on. The exception is a loss that has already reduced the batch to
-one number, as `Dice()` does unless you give it an `axis`. Keras leaves that undivided, and our test catches it.
+where you can, and do not divide it again. We use them from here on. But Keras does not divide a loss that has already reduced the batch to
+one number, as `Dice()` does unless you give it an `axis`. Our test catches that.
 
 Many guides use `tf.nn.compute_average_loss` instead. It adds up everything that it is given, and divides by the global
 batch. That is right for one loss an example. But with a loss for each of 28 x 28 pixels, it is 784 times too large. A mean that is
@@ -380,8 +380,7 @@ loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 
 # %% [markdown]
 """
-Before we train, the step must pass the test with this model and this loss. If you put either of those layers in the model, it would
-fail for no fault of the step's. So the cell then says that it is skipping the test.
+Before we train, the step must pass the test with this model and this loss. If you put dropout or batch normalisation in the model, the test would fail for no fault of the step's. So the cell then says that it is skipping the test.
 """
 
 # %%
@@ -631,6 +630,7 @@ Then make it your own, here or there, by changing two cells.
   begin with `keras.Input`, and have one output.
 
 For large examples, lower `batch_size` to fit the chip, and the training cell's shuffle buffer to fit the host.
+This program computes in float32. On a TPU, set the policy `mixed_bfloat16` before the training cell, as lesson 3 does.
 
 Whenever you change the step or the loss, paste them into this notebook, and again run the cell that tests the real model.
 

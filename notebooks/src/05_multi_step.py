@@ -588,6 +588,7 @@ Then make it your own, here or there, by changing two cells.
   begin with `keras.Input`, and have one output.
 
 For large examples, lower `batch_size` to fit the chip, and the training cell's shuffle buffer to fit the host.
+This program computes in float32. On a TPU, set the policy `mixed_bfloat16` before the training cell, as lesson 3 does.
 
 Two of [lesson 4](04_custom_loop.ipynb)'s cures may belong here too. If your model has dropout, call
 `separate_seeds(strategy, net)` just after the scope. If you clip, derive `ClipsTheSum` from Adam, and return one from

@@ -9,8 +9,8 @@ You will load a model on the CPU, see two ways in which it fails a server, and m
 formats, and prove and time both in a fresh process. On a CPU that takes under a minute.
 
 **To serve a model that you have trained, set `model_file`**, and run all the cells. For example, lesson 5 leaves
-`"outputs/05_multi_step/model.keras"` once its last cell has run. The page's data is MNIST, so for any other model
-follow "Take it with you", at the end. Without one, the lesson trains its own. Every cell works on either backend, so on the JAX shortcut set `backend` to `"jax"`.
+`"outputs/05_multi_step/model.keras"` once its last cell has run. With no `model_file`, the lesson trains its own.
+The page's data is MNIST, so for a model of other data follow "Take it with you", at the end. Every cell works on either backend, so on the JAX shortcut set `backend` to `"jax"`.
 """
 
 # %% tags=["parameters"]
@@ -249,7 +249,7 @@ with keras.device("cpu"):
 
 # %% [markdown]
 """
-New code need not fix the size at all, since `drop_remainder` gives a TPU the one shape that it needs.
+New code need not fix the size in the model, since a TPU only needs every training batch to have one size.
 
 ## Second failure: raw pixels
 
@@ -428,7 +428,7 @@ for name in latency:
 """
 ## What a batch costs
 
-The answers do not depend on the batch, but the cost does. Here are the server's times.
+The answers do not depend on the batch, but the cost does. Here are the server's times. Each format has one line for a whole batch, and one for that time divided by its images.
 """
 
 # %%
@@ -495,7 +495,7 @@ nbhelpers.exercises.check(with_probabilities)
 - Ship a float32 model, with an open batch size and its preprocessing inside.
 - Export on a CPU, and test the export in a process that has none of your code.
 
-That completes the core of the course. The later lessons each stand alone, so take the ones that you need.
+That completes the core of the course. Take the later lessons that you need. One that builds on another says so at its start.
 
 Next: [7. Feed the device](07_input_pipeline.ipynb).
 

@@ -213,8 +213,7 @@ measure("textbook", textbook)
 
 # %% [markdown]
 """
-A step that waits for its batch is called **input-bound**. If this pipeline delivers a fifth of the need, then the chip is
-idle for four fifths of the time, and a faster chip would only wait longer.
+A step that waits for its batch is called **input-bound**. If a pipeline delivers a tenth of the need, then the chip is idle for nine tenths of the time, and a faster chip would only wait longer.
 
 ## First try: more threads
 
@@ -229,7 +228,7 @@ decoded = records.map(decode, num_parallel_calls=tf.data.AUTOTUNE)
 measure("+ parallel decoding", shuffled_batches(decoded.map(scale), chip_batch))
 
 cores_needed = os.cpu_count() * need / speeds["+ parallel decoding"]
-print(f"This host has {os.cpu_count()} cores. At best, it would need {cores_needed:.0f}.")
+print(f"This host has {os.cpu_count()} CPU cores. The need would take at least {cores_needed:.0f}.")
 
 # %% [markdown]
 """
@@ -566,6 +565,7 @@ os.environ["KERAS_BACKEND"] = "jax"
 import jax
 import keras
 
+keras.config.disable_flash_attention()  # As in lesson 0.
 strategy = keras.distribution.DataParallel()
 hardware, replica_count = jax.default_backend(), jax.device_count()
 use_all_data, folder = True, Path()

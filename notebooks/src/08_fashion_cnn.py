@@ -306,7 +306,8 @@ for policy in ("float32", "mixed_bfloat16"):
 """
 The chart puts your three runs beside two that were made on a real TPU. Those are the figures of
 [TensorFlow's TPU guide](https://www.tensorflow.org/guide/tpu), for another CNN on pictures of the same size. On eight cores, its batch of 200 took 24 ms with one step in a
-call, and 10 ms with 50. A hatched bar differs from your runs in more than its device, so it gives only the scale.
+call, and 10 ms with 50. A hatched bar differs from your runs in more than its device. The guide's network is far larger than
+`fashion_cnn_small`, so a CPU's bar that matches a TPU's does not mean that the CPU is as fast.
 
 To compare devices yourself, set `preset` to `"full"`, and run the lesson on each with its own `output_dir`, such as `runs/gpu` and `runs/tpu`.
 Then set `compare_with` to `runs`. In Colab, keep that folder on Drive, because changing the runtime wipes the disk.
@@ -332,11 +333,11 @@ nbhelpers.plots.bars(bars | published, "Training speed", "examples a second", fl
 
 # %% [markdown]
 """
-A larger batch shares each step's fixed cost among more examples, on any device. But most CPUs only emulate bfloat16, slowly, so their last bar does not tell you
+A larger batch shares each step's fixed cost among more examples, on any device. But most CPUs only emulate bfloat16, slowly, so a CPU's `mixed_bfloat16` bar does not tell you
 what a TPU would do. **Preflight** can estimate that without a chip, from the operations in the step. It is this course's own tool, and [lesson 10](10_preflight.ipynb)
 explains it.
 
-We ask it about the same three runs, on your TPU or else on Colab's v5e chip. TensorFlow's build for TPUs cannot make the estimate, and the chart
+We ask it how fast the same three runs would be on your TPU, or on Colab's v5e chip if you have none. TensorFlow's build for TPUs cannot make the estimate, and the chart
 then says so.
 """
 

@@ -222,7 +222,7 @@ def train(size, steps, epoch_count, rate, verbose=2):
 """
 ## Train
 
-Watch the validation loss. Once it rises, the network is learning the training reviews by heart, and fewer epochs would give a better model. The tutorial's 20 are many for that, so on all the data try 2 as well. To try other numbers, run the
+Watch the validation loss. Once it rises, the network is learning the training reviews by heart, and fewer epochs would give a better model. The tutorial's 20 epochs are probably too many, so on all the data try 2 as well. To try other numbers, run the
 parameters cell and then this one.
 """
 
@@ -298,7 +298,7 @@ nbhelpers.plots.lines(curves, "The same reviews, three ways", "epoch", "validati
 
 # %% [markdown]
 """
-With this page's own numbers, the large batch at the old rate falls behind, because it has had so few updates. The higher rate wins much of that back. All three ran on the same devices, so when accuracy
+With this page's own numbers, the large batch at the old rate falls behind, because it has had so few updates. The higher rate wins much or all of that back. All three ran on the same devices, so when accuracy
 changes on a TPU, look at the batch before you blame the chip.
 
 The rule is a first guess, and not a law. With a few hundred validation reviews, a difference of two or three points is noise. So the next cell checks the claim only for this

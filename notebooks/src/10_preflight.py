@@ -65,7 +65,7 @@ as `nbhelpers.preflight`.
 
 ## What matters in a chip
 
-Three parts, which you met in lesson 1 or 13, explain nearly everything that preflight will tell us.
+Three parts, which you met in lessons 1 and 2, or in lesson 13, explain nearly everything that preflight will tell us.
 
 | Part | What it does | What follows |
 | --- | --- | --- |
@@ -297,7 +297,8 @@ plt.close(figure)
 
 # %% [markdown]
 """
-The dense model climbs the slope and crosses the ridge between 1,024 and 2,048, as the sum said. Low
+The dense model climbs the slope and reaches the ridge at about 2,048. That is a little later than the sum said,
+because the sum counted only the traffic of the weights. Low
 on the slope, doubling the batch nearly doubles the examples a second. Near the ridge the gain fades,
 and the dots fall below the roof. That is because a step is many operations, one after another, and
 each has a limit of its own: the products are compute-bound by now, but Adam's update still waits for
@@ -337,7 +338,8 @@ for size, steps_in_a_call in ((128, 1), (128, 100), (2048, 100)):
 """
 Budget by the top of the range, because a run that outlasts its runtime is lost. The top allows for
 the estimate's own error, and for each call from Python. That is why it falls when one call takes many
-steps, though the steps themselves are no faster. No figure includes compiling, validation or a wait for input.
+steps, though the steps themselves are no faster. On JAX it falls only from Keras 3.16, since older versions still call once for each step.
+No figure includes compiling, validation or a wait for input.
 
 ## How far can you trust an estimate?
 
@@ -368,8 +370,8 @@ and set its step times beside runs that other people timed on real TPUs. In shor
 expect the memory to be off by about a tenth, and the step time by about a sixth, usually on the fast side. Either
 can be off by a third. A model of a few megabytes can be off severalfold, but it fits anyway.
 
-When a verdict is too close to call, ask the compiler. Without `method="estimate"`, preflight does so
-wherever it can: on Colab and Kaggle, where it installs the compiler first, and on a Linux machine
+When a verdict is too close to call, ask the compiler. This page's `preflight` only estimates, unless you pass
+`method="auto"`, as the next cell does. That is the default of `tpu_check.preflight`, and it compiles wherever it can: on Colab and Kaggle, where it installs the compiler first, and on a Linux machine
 after `make compiler` in your clone of the course. Anywhere else it estimates. The report's `evidence` says which it was.
 """
 

@@ -241,9 +241,8 @@ def fit_or_resume(net, batches_from, file, rounds, steps_in_a_round, **options):
     if file.exists():
         print(f"Resuming from {file.name}. To start afresh, or after a change, delete that file.")
         net.load_weights(file)
-    step = int(
-        net.optimizer.variables[0].numpy()
-    )  # Like iterations, but counts accumulated steps too.
+    # The optimizer's first variable counts batches. Under accumulation, iterations counts updates.
+    step = int(net.optimizer.variables[0].numpy())
     assert step <= rounds * steps_in_a_round, f"It is at step {step} already. Ask for more epochs."
 
     def save(epoch, logs):
@@ -369,8 +368,8 @@ One file has its limits. It can be damaged after it is written, a bucket cannot 
 belongs to. `nbhelpers.Checkpoints` is the same pattern with those three mended. It keeps the last three checkpoints, in a folder or a bucket. It also
 records the model's configuration, its loss and the settings that you give it, and refuses a run in which any of them differs.
 
-Here it is a callback of a real run, on this notebook's own devices. We hold out 1,024 images for validation. A checkpoint that does not record
-`held_out` has trained on all of them, so resuming such a run holds out none.
+Here it is a callback of a real run, on this notebook's own devices. We hold out 1,024 images for validation. Checkpoints from release 0.3.0 of the course
+trained on every image, so a run that resumes one of those holds out none.
 """
 
 # %% tags=["training", "nbval-ignore-output"]
@@ -439,6 +438,8 @@ with one_cpu.scope():
             f"The validation accuracy is {validation['accuracy']:.4f}, "
             f"which is below min_accuracy={min_accuracy}."
         )
+    if validation:
+        print(f"On {held_out:,} validation images: accuracy {validation['accuracy']:.4f}")
     test = score(x_test, y_test)
 print(f"On {len(y_test):,} test images: loss {test['loss']:.4f}, accuracy {test['accuracy']:.4f}")
 

@@ -50,7 +50,8 @@ logical devices, by setting the variable `JAX_NUM_CPU_DEVICES`. They share one p
 code has to treat them just as it would treat chips, which lets you find its mistakes on a laptop.
 
 One line is there only in case your own model has attention. Keras's source shows that on a TPU it gives attention a faster routine,
-**flash attention**, which can hide every later position from each earlier one. So we switch that off.
+**flash attention**, which can make attention causal: it hides every later position from each earlier one.
+Set-up has switched it off, and the next cell does the same for the program that you take away.
 """
 
 # %% tags=["recipe", "connect"]
@@ -626,7 +627,7 @@ A free TPU can be taken away at any moment. [Lesson 11](11_checkpoints.ipynb) sh
 - Start at 128 examples for each replica, and keep every batch that size. Leave out the remainder for training, and
   pad it for scoring.
 - Check your labels yourself, because JAX will not.
-- On a TPU, set `steps_per_execution`, and the policy `mixed_bfloat16`.
+- On a TPU, set the policy `mixed_bfloat16`. From Keras 3.16, set `steps_per_execution` too.
 
 Next: [14. Your own model and data](14_your_own_model.ipynb).
 

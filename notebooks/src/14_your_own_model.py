@@ -3,7 +3,8 @@
 # 14. Your own model and data
 
 This is the notebook to keep. Set `data`, and edit the model's cell. The notebook checks the model for a TPU, trains it with
-`fit` and checkpoints, and writes its predictions and a model for a CPU. Left as it is, it trains on Fashion-MNIST in about a minute.
+`fit` and checkpoints, and writes its predictions and a model for a CPU. Left as it is, it trains on Fashion-MNIST, which takes about a minute with a CPU's sample.
+Its authors have never run it on a TPU.
 
 | Your images are | Set `data` to | Notes |
 | --- | --- | --- |
@@ -338,7 +339,8 @@ def compiled_model(numbers):
 ## Check before you train
 
 **Preflight**, from [lesson 10](10_preflight.ipynb), checks the training step and its batches for a TPU, without using one. It
-estimates the memory and the time, and says "likely passes" if there is room to spare. It judges the backend that is in use, so
+estimates the memory and the time, and says "likely passes" if there is room to spare. On Colab and Kaggle it also installs the real TPU compiler,
+and asks that. To skip the compiler, set `preflight_method` to `"estimate"`. It judges the backend that is in use, so
 check with the one that you will use on the TPU. `preflight_tpu` names Kaggle's eight chips, so for Colab's one, set it to `"v5e-1"`. A failed check does not stop the notebook, since a CPU or GPU may still train the model.
 """
 
@@ -358,6 +360,9 @@ report
 
 # %% [markdown]
 """
+The default batch of 64 suits a small data set. It leaves each of eight replicas only 8 images, which is why a report for `v5e-8` shows
+so much padding. With many images, raise `batch_size` towards 128 for each replica.
+
 Before you commit to hours of training, we time a few real steps of a model that we then throw away. The estimate leaves out
 compiling and validation. If it is too long, interrupt the notebook, and lower `image_size` or `epochs`, or move to a TPU.
 """
@@ -380,7 +385,7 @@ say(f"Estimated from {few} steps on this device: about {math.ceil(estimated_seco
 
 `Checkpoints`, from [lesson 11](11_checkpoints.ipynb), is a callback that saves after each epoch. If the run is cut off, set the
 `checkpoint_dir` that this cell prints, and run all again. The batches then begin at the restored step, and `initial_epoch` tells
-`fit` how far it had come. A checkpoint refuses to resume if the seed, the batch or the data has changed.
+`fit` how far it had come. A checkpoint refuses to resume if the model, the data, the seed, the batch, the learning rate or `balance_classes` has changed.
 If you have no validation split, `fit` watches nothing, since the test split is scored only once.
 """
 

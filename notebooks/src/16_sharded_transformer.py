@@ -5,14 +5,14 @@
 Most people come to a TPU because their model does not fit anywhere else, and the first thing that
 they meet there is an out-of-memory error. Where does the memory go, and how do you get it back?
 
-The lesson has two parts, which you can take on different days.
+The lesson has two parts, which you can take on different days. The second uses the first one's model, so always run from the top.
 
 1. **Split a model over the chips.** You will write a small language model, lay its weights out in three
    ways, train it to write film reviews, and save it in pieces.
 2. **Make a large one fit.** You will scale the same code to two billion parameters, predict by hand that
    it cannot fit on eight chips, have preflight confirm that, and mend it.
 
-Three parts of a chip decide all of it. Whatever a step needs must fit in each chip's HBM, from which the numbers pass through a
+The parts of a chip decide all of it. Whatever a step needs must fit in each chip's HBM, from which the numbers pass through a
 core's VMEM to its matrix units, the MXUs. And whatever you split must travel between the chips, over ICI.
 
 It builds on [lesson 13](13_keras_on_jax.ipynb) and [lesson 10](10_preflight.ipynb), and takes about two
@@ -180,8 +180,8 @@ def spread(layout, shape, devices):
 
 # %% [markdown]
 """
-To see them, we build a small GPT three times on eight logical CPU devices, and draw where one
-weight went.
+To see them, we build a small GPT in each of the three ways on eight logical CPU devices, and draw
+where one weight went. We build a fourth on a single device, to compare with later.
 """
 
 # %%
@@ -478,8 +478,8 @@ refused
 # %% [markdown]
 """
 The state alone is over the limit, as our budget said, so this verdict is certain, and no smaller
-batch would help. The limit is 15.75 GiB, because a little of the 16 is reserved. No single remedy is
-enough on this slice either, so the report puts a few together. Its `layout="fsdp"` is a ready-made map
+batch would help. The limit is 15.75 GiB, because a little of the 16 is reserved. No single remedy is likely to pass on this slice either, so the report puts
+some together. Its `layout="fsdp"` is a ready-made map
 like our `fully_sharded`. **LoRA**, which trains only small additions to the weights, is the next lesson.
 
 ### Make it fit, one remedy at a time
@@ -491,7 +491,7 @@ like our `fully_sharded`. **LoRA**, which trains only small additions to the wei
 | **Rematerialisation** | `keras.RematScope` | The activations inside each block, which are computed again for the backward pass | Up to one more forward pass |
 | **Accumulation** | `gradient_accumulation_steps` | Activations, by adding up the gradients of several small batches | 4 bytes a parameter to hold the sum |
 
-Only sharding shrinks the state, so nothing passes without it. Here are the first three together.
+Of these four, only sharding shrinks the state, so the others cannot pass without it. Here are the first three together.
 """
 
 # %% tags=["nbval-ignore-output"]
@@ -573,9 +573,9 @@ nbhelpers.plots.bars(times, "A step on v5e-8 (estimated, not measured)", "millis
 
 # %% [markdown]
 """
-Full sharding communicates more than data parallelism, and yet its whole step is shorter. Its gathers
-run beside the arithmetic, where an all-reduce is waited for, and each chip updates only an eighth of
-the weights. Tensor parallelism exchanges so much at this batch that the arithmetic hides behind the
+By this estimate, full sharding communicates more than data parallelism, and yet its whole step is
+shorter. The estimate assumes that gathers run during the arithmetic, whereas the chips must wait for
+an all-reduce. Each chip also updates only an eighth of the weights. Tensor parallelism exchanges so much at this batch that the arithmetic hides behind the
 communication, instead of the other way round.
 
 Data parallelism is the simplest while the state fits on one chip. Shard fully when it
@@ -619,7 +619,7 @@ nbhelpers.exercises.check(both_ways)
 """
 ## Takeaways
 
-- Adam's state is 12 bytes a parameter, and data parallelism puts all of it on every chip.
+- A weight and Adam's two averages take 12 bytes a parameter, and data parallelism puts all of them on every chip.
 - A layout map changes where the arithmetic happens, and not its result. Check that on a small model.
 - Shard when the state is too large. Use bfloat16, rematerialisation and accumulation when the
   activations are.

@@ -388,8 +388,8 @@ else:
 
 # %% [markdown]
 """
-A trial is too short to change how the model writes, so do not expect those samples to read
-like your text. The loss does show a change. It is the average surprise at each token, on a log scale: a
+A trial changes the model only a little, so a sample may or may not read like your text.
+The held-out loss is the better evidence. It is the average surprise at each token, on a log scale: a
 fall of 0.1 means that the model gives the real next token about 10% more probability. For a change that
 anyone can see, run the `full` preset, or take [lesson 21](21_instruction_tuning.ipynb).
 

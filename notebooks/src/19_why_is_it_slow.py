@@ -401,9 +401,8 @@ report(with_workers)
 
 # %% [markdown]
 """
-How many workers do you need? At least the time to read a batch divided by the time of a step. A
-TPU should finish so small a step far sooner than a CPU does, so expect to see gaps there even with
-sixteen. Threads help when the reader waits, or works inside a library such as NumPy. Only one thread
+How many workers do you need? At least the time to read a batch divided by the time of a step. If the steps come in bursts, even sixteen are too few. A TPU should finish so small a step far sooner than
+a CPU does, so expect it to need more. Threads help when the reader waits, or works inside a library such as NumPy. Only one thread
 can run Python code at a time, so if your own Python is the slow part, do that work once before
 training. `use_multiprocessing=True` also gets round it, but JAX then warns that the processes can deadlock.
 

@@ -5,8 +5,8 @@
 A program is right on your laptop. You move it to a TPU, and it gives other numbers, learns nothing, or
 reports a loss of NaN ("not a number"). What changed?
 
-You will meet four causes, and mend each one: products that are rounded, weights that cannot move
-once you have tuned them for the chip, a NaN that only a TPU makes, and attention that a TPU computes in another way. Last, you will
+You will meet four causes, and mend each one: products that are rounded, weights that cannot move because they are stored in
+bfloat16, a NaN that only a TPU makes, and attention that a TPU computes in another way. Last, you will
 rehearse a whole script, and have its mistakes listed by line before it costs you any time on a
 chip. Take [lesson 13](13_keras_on_jax.ipynb) first. This one needs no TensorFlow, and takes about
 a minute on a CPU.
@@ -78,8 +78,8 @@ for number in (3.14159, 256, 257, 1001, 0.999):
 A TPU's **matrix unit**, the part that does its products, multiplies bfloat16 numbers. So by default, **every product of two matrices and every
 convolution first rounds both of its inputs to bfloat16**, even if your arrays are float32. It adds
 the products up in float32, and the result says `float32`, so nothing tells you that it happened.
-Other operations, or **ops**, such as `+`, `*` and `exp`, are not rounded in this way. Nor is a product
-with a single row or column, which does not go to the matrix unit.
+Other operations, or **ops**, such as `+`, `*` and `exp`, are not rounded in this way. Nor is a product whose result has only one row or column, such as a matrix
+times a vector, because that does not go to the matrix unit.
 
 You can do that rounding by hand, and so see what to expect. We measure each product's error against
 one in float64.
@@ -234,8 +234,7 @@ print("Adam's factor:", jnp.sqrt(1 - jnp.bfloat16(0.999) ** 100))
 
 # %% [markdown]
 """
-So train with `"mixed_bfloat16"`. Keep `"bfloat16"` for weights that are frozen, as
-[lesson 17](17_finetune_language_model.ipynb)'s are. When a loss does not fall, do as we did, and
+So train with `"mixed_bfloat16"`. Keep `"bfloat16"` for weights that are frozen, as [lesson 17](17_finetune_language_model.ipynb) suggests for a large model. When a loss does not fall, do as we did, and
 look at whether a weight moved at all.
 
 A mixed layer rounds its inputs as they come in, so no `precision` can give it their digits back. A layer that

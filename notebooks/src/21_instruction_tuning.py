@@ -588,7 +588,7 @@ In a token's name, `Ġ` stands for a space.
 
 Some conversations are **held out**, and we score the model on their last responses. It must never have been taught those. So we
 also leave out any other conversation that asks the same thing, even one that then goes on for more turns.
-Generating answers is slow on a CPU, so we hold out at most 32 there, and 256 on an accelerator. A run that resumes keeps the number that it began with.
+Generating answers is slow on a CPU, so we hold out at most 32 there, and 256 on an accelerator or with the `full` preset. A run that resumes keeps the number that it began with.
 """
 
 
@@ -877,7 +877,7 @@ assert np.isfinite(after["loss"]), "The held-out loss is not finite. Lower learn
 
 # %% [markdown]
 """
-So short a run can leave a slip or two, such as a 10 that is read as 1. A score means little without something to beat. The untuned model is one rival. The other is the best
+So short a run can leave a few slips, such as a 10 that is read as 1. A score means little without something to beat. The untuned model is one rival. The other is the best
 *constant* answer, which is what a model scores if it learns the format and ignores the prompt.
 """
 
@@ -908,7 +908,7 @@ else:
 """
 ## Hand the model over
 
-The adapters' file is small, but only a program that sets up LoRA as we did can use it. So we also **merge** the adapters into the model, as in
+We save the adapters alone, as `tuned.lora.h5`. That file is small, but only a program that sets up LoRA as we did can use it. So we also **merge** the adapters into the model, as in
 lesson 17: Keras adds them to their kernels when it saves. The folder `merged` is then an ordinary preset. We put the template and the
 tokenizer in it too, as `chat.json`, because a chat model is of little use without them.
 

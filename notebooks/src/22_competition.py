@@ -277,6 +277,8 @@ The three tasks differ in only four things. Everything else in this notebook is 
 | `labels` | Label | Binary cross-entropy | A probability each (sigmoid) | Mean AUC |
 | `number` | Column | Squared error | The number itself | RMSE |
 
+AUC measures how well the probabilities rank the rows, and RMSE is the size of a typical error.
+
 `truth` holds the answers. A class is one whole number, because a column for each of 15,000 classes would take gigabytes. A new output layer starts near zero, so we
 scale numbers to a mean of 0 and a spread of 1, and scale the predictions back.
 """
@@ -439,7 +441,8 @@ say(f"The submission will hold {kind}{of_class}, in the column(s) {asked[:30]}."
 **AUC** is the chance that a row with a label gets a higher probability than a row without it, so guessing
 scores 0.5. Two classes are scored by AUC if you ask for probabilities. **RMSE** is the root of the mean squared error, and lower is better.
 **Log loss** is the cross-entropy of the probabilities, by which many competitions with classes are scored. Lower is better there too.
-To use it, for the task `class` with up to 1,000 classes, set `score_name` to `"log loss"` in this cell, where any other score belongs as well.
+To use it, for the task `class` with up to 1,000 classes, add `score_name = "log loss"` to the next cell, just above the line that sets `job.metric`.
+Any other score belongs in that cell too.
 """
 
 # %% tags=["score"]
@@ -744,7 +747,7 @@ def predictions(x, rows):
 """
 ## Train the folds, each of them once
 
-A session can end in the middle of the fourth fold. So as each fold ends, we save its model and its held-out predictions, and a later run skips that fold.
+A session can end in the middle of a fold. So as each fold ends, we save its model and its held-out predictions, and a later run skips that fold.
 That is safe only if nothing has changed. So we name the folder after a **digest**, a short code made from the data, the settings, and the text of the cells that
 make the target, the model and its inputs, and that train it. If you change any of those, the run gets a new folder, and starts afresh. Delete the old ones when you have no more use for them.
 To carry folds from one session to the next, set `output_dir` to a folder that lasts, such as one on Google Drive.
