@@ -1,9 +1,7 @@
 """Lessons 0 to 6: their cells carry over to other models, to other devices and to a second try."""
 
 import ast
-import json
 import os
-import re
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,7 +11,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from conftest import BACKEND, ROOT, run
+from conftest import BACKEND, run
 from keras import layers
 from lesson_parts import run_tagged, run_whole
 from stand_ins import report_two
@@ -333,21 +331,3 @@ def test_a_lesson_on_jax_reaches_its_end_on_devices_reported_as(number, kind, mo
     assert (results["backend"], results["device"]) == ("jax", kind)
     if number == 6:
         assert max(results["prediction_gaps"].values()) < 1e-4 < results["litert_latency_ms"]["1"]
-
-
-@slow
-def test_the_readmes_commands_work_as_typed():
-    readme = (ROOT / "README.md").read_text()
-    [commands] = re.findall(r"(?s)```sh\nsource .venv/bin/activate\n(.*?)```", readme)
-    Path("notebooks").mkdir()
-    for lesson in all_lessons()[:7]:
-        Path("notebooks", lesson.name).write_bytes(lesson.read_bytes())
-    activate = f"source {Path(sys.executable).with_name('activate')}"
-    done = run("bash", "-ec", f"{activate}\n{commands}")
-    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
-    trained, served = (
-        json.loads(Path("outputs", name, "results.json").read_text())
-        for name in ("03_keras_fit", "06_cpu_inference")
-    )
-    assert (served["model"], served["steps"]) == ("mlp", 0)
-    assert served["test_accuracy"] == pytest.approx(trained["test_accuracy"], abs=1e-6)

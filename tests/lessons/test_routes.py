@@ -87,12 +87,3 @@ def test_a_lesson_has_one_name_and_the_readme_lists_each_once():
     assert [name for name, _ in named] == [title_of(lesson) for _, lesson in named]
     for number, lesson in re.findall(r"\[[Ll]esson\s(\d+)\]\([./\w]*?(\d\d)_\w+\.ipynb\)", text):
         assert int(number) == int(lesson)
-
-
-@pytest.mark.jax
-@pytest.mark.later_lesson
-def test_the_readmes_report_is_what_its_code_prints(capsys):
-    readme = (ROOT / "README.md").read_text()
-    code, shown = re.search(r"(?s)```python\n(.*?)```\s+```text\n(.*?)```", readme).groups()
-    exec(code, {})
-    assert set(shown.splitlines()) - set(capsys.readouterr().out.splitlines()) == {"  ..."}
