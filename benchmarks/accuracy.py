@@ -105,6 +105,7 @@ def main() -> None:
     command = [sys.executable, "-m", "benchmarks.accuracy", "--tensorflow-rows", *sys.argv[1:]]
     on_tensorflow = json.loads(subprocess.check_output(command))
     print_table(on_tensorflow + memory_rows("jax", least_bytes))
+    print('"At least" means that the compiler refused the step.\n')
     print_table(time_rows())
     print_table(logged_rows())
     print(runs.SOURCES)

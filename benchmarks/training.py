@@ -3,6 +3,9 @@
 Every recipe trains the same model with Adam, on the same data, batch and steps. On a CPU they
 take turns, an epoch each, so that a slow moment of the machine falls on all alike. An accelerator
 can be held by one process only, so there they run one after another.
+
+The recipes on TensorFlow keep a metric, and those on JAX keep none. On one device no recipe has a
+strategy, though lesson 5 itself has one there, and is a little slower.
 """
 
 import argparse

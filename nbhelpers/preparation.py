@@ -46,6 +46,7 @@ def setup(
     `device` and `tpu_name` say whether this host's TPU is wanted. With `tf_data=False`, a JAX run
     does without TensorFlow. `extras` names further libraries: "orbax", "grain", "sklearn" and
     "keras_hub". Packages are changed on Colab and Kaggle only; elsewhere the commands are printed.
+    On JAX, Keras's flash attention is switched off.
     """
     require("device", device, DEVICE)
     require("tpu_name", tpu_name, TEXT)

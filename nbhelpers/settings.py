@@ -122,7 +122,7 @@ def start(
     if folder.name != lesson and not os.getenv(ownership.RUN_FOLDER):
         print(f"Another notebook has used the folder {lesson}, so this one writes to {folder}.")
     had = last_results(folder).get("device", "cpu")
-    if (given["device"], preset, device) == ("auto", "auto", "cpu") and had != "cpu":
+    if (given["device"], device) == ("auto", "cpu") and had != "cpu":
         raise SetupError(
             f"The last run in {folder} had a {had.upper()}, and this one has only the CPU. Get the "
             'accelerator back, or set device to "cpu" to go on without it.'

@@ -16,7 +16,7 @@ import nbhelpers
 from nbhelpers.tools.lessons import all_lessons, collapsed_title, read_notebook
 from nbhelpers.tools.pages import title_of
 from scripts.outline import README, parts
-from scripts.site_pages import finish_lesson
+from scripts.site_pages import finish_lesson, label_cells
 
 ROOT = Path(__file__).resolve().parents[1]
 SITE = ROOT / "docs" / "site"
@@ -102,6 +102,8 @@ def main(site: Path) -> int:
             return status
         for name, notebook in lessons.items():
             finish_lesson(built / "notebooks" / f"{name}.html", notebook)
+        for page in built.rglob("*.html"):
+            label_cells(page)
         shutil.copytree(built, site, dirs_exist_ok=True)
     print(f"The site is in {site}.")
     return 0

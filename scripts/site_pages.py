@@ -26,6 +26,20 @@ def descriptions(notebook: Any) -> list[str]:
     ]
 
 
+def label_cells(file: Path) -> None:
+    """On a phone, a table of sentences is shown row under row, with a heading on each cell."""
+    page = BeautifulSoup(file.read_text(encoding="utf-8"), "html.parser")
+    for table in page.select("table.docutils"):
+        headings = [heading.get_text() for heading in table.select("thead th")]
+        has_sentences = any(len(cell.get_text().split()) > 4 for cell in table.select("td"))
+        has_long_code = any(len(code.get_text()) > 40 for code in table.select("td code"))
+        if has_long_code or (len(headings) > 2 and has_sentences):
+            for row in table.select("tbody tr"):
+                for cell, heading in zip(row.select("td"), headings, strict=True):
+                    cell["data-heading"] = heading
+    file.write_text(str(page), encoding="utf-8")
+
+
 def finish_lesson(file: Path, notebook: Any) -> None:
     page = BeautifulSoup(file.read_text(encoding="utf-8"), "html.parser")
     # A lesson ends with a "Next" of its own, which also knows the JAX shortcut.

@@ -26,6 +26,14 @@ CLIPPED = """([within, mayScroll]) => {
   return document.documentElement.scrollWidth > innerWidth ? ["The whole page", ...texts] : texts;
 }"""
 
+SQUEEZED = """(tables) => [...document.querySelectorAll(`${tables} td`)].filter((cell) => {
+  const text = document.createRange();
+  text.selectNodeContents(cell);
+  const lineHeight = 1.5 * parseFloat(getComputedStyle(cell).fontSize);
+  const lines = text.getBoundingClientRect().height / lineHeight;
+  return lines > 3.5 && cell.innerText.trim().split(/\\s+/).length < 2 * lines;
+}).map((cell) => cell.innerText)"""
+
 
 @contextlib.contextmanager
 def launched() -> Iterator[Any]:
@@ -57,3 +65,8 @@ def served(folder: Path) -> Iterator[str]:
 def clipped(tab: Any, within: str, may_scroll: str) -> list[str]:
     """What is wider than its box, unless `may_scroll` selects it and it has a shadow to say so."""
     return tab.evaluate(CLIPPED, [within, may_scroll])
+
+
+def squeezed(tab: Any, tables: str) -> list[str]:
+    """The cells that take four lines or more, at under two words a line."""
+    return tab.evaluate(SQUEEZED, tables)

@@ -13,7 +13,7 @@ document.addEventListener("DOMContentLoaded", () => {
   // From 0 for no match to 1 for the same words. "..." in a heading stands for any words.
   const likeness = (query, heading, isError) => {
     const whole = words(heading);
-    if (whole === query) return 1;
+    if (whole.replaceAll(" ", "") === query.replaceAll(" ", "")) return 1; // As AllReduce is.
     if (whole.includes(query) && (!isError || isSpecific(query))) return query.length / whole.length;
     const isQuoted = heading.split("...").every((part) => query.includes(words(part).trimEnd()));
     return isError && isSpecific(whole) && isQuoted ? Math.min(whole.length / query.length, 0.99) : 0;

@@ -23,16 +23,29 @@ def training_groups(
     in_training = np.array([item.split == "train" for item in items], bool)
     if group_column and group_column != "none":
         return _named_groups(table, in_training, group_column.lower(), items)
-    if not group_column and must_hold_out(items, need_validation):
-        classes = [str(item.label) for item in items if item.split == "train"]
-        for name, groups in table[in_training].items():
-            are_class_folders = [group.rpartition("/")[2] for group in groups] == classes
-            if 1 < groups.nunique() < len(groups) and not are_class_folders:
-                raise DataError(
-                    f"Images share a {name}, such as {listing(groups.unique(), 3)}. To hold out "
-                    f'whole groups, set group_column="{name}". If they are unrelated, set "none".'
-                )
+    if group_column:
+        return []
+    classes = [str(item.label) for item in items if item.split == "train"]
+    for name, column in table.items():
+        groups, last_parts = column[in_training], column.map(lambda each: each.rpartition("/")[2])
+        if groups.nunique() < 2 or list(last_parts[in_training]) == classes:
+            continue
+        if must_hold_out(items, need_validation) and groups.nunique() < len(groups):
+            raise DataError(
+                f"Images share a {name}, such as {listing(groups.unique(), 3)}. To hold out "
+                f'whole groups, set group_column="{name}". If they are unrelated, set "none".'
+            )
+        if shared := _in_two_splits(last_parts if name == "folder" else column, in_training):
+            raise DataError(
+                f"Your splits share a {name}, such as {listing(shared, 3)}, which would flatter "
+                'the score. Move those images, or set group_column="none" if they are unrelated.'
+            )
     return []
+
+
+def _in_two_splits(groups: pd.Series, in_training: np.ndarray) -> list[str]:
+    names = groups.map(whole).str.casefold()
+    return sorted(set(names[in_training]) & set(names[~in_training]) - {""})
 
 
 def _named_groups(
@@ -47,8 +60,8 @@ def _named_groups(
             raise DataError("The folders differ at two depths. Give the groups in a table.")
     if (lacking := in_training & (groups == "")).any():
         raise DataError(f"{items[lacking.argmax()].name} has no {name} to give its group.")
-    if shared := set(groups[in_training]) & set(groups[~in_training]):
-        raise DataError(f"The groups {listing(sorted(shared))} are each in two splits. Move them.")
+    if shared := _in_two_splits(groups, in_training):
+        raise DataError(f"The groups {listing(shared)} are each in two splits. Move them.")
     return list(groups[in_training])
 
 

@@ -85,6 +85,7 @@ def load_images(
     with `need_validation`, also when only test images are labelled. `group_column` keeps related
     images together: it is a column, "folder" for the folder that holds each image, or "none".
     Given `submission`, it also checks that the competition's file can be written that way.
+    Links to folders are followed. In a table, a row with a 0 in `is_train` goes to validation.
     """
     require("image_size", image_size, optional(IMAGE_SIZE))
     require("seed", seed, SEED)

@@ -54,7 +54,9 @@ def build_parser() -> argparse.ArgumentParser:
     to_push = "give each a folder for `kaggle kernels push`, under this user name"
     export.add_argument("--kaggle", dest="owner", metavar="OWNER", help=to_push)
     export.add_argument("--repo", metavar="OWNER/NAME", help="install from this GitHub repository")
-    export.add_argument("--all-helpers", action="store_true", help="carry the unused helpers too")
+    export.add_argument(
+        "--all-helpers", action="store_true", help="carry a lesson's unused helpers too"
+    )
 
     check = commands.add_parser("preflight", help="say whether a model would train on a TPU")
     check.add_argument("path", type=Path, metavar="MODEL.keras", help="saved after compile()")

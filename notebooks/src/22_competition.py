@@ -356,7 +356,7 @@ Now decide how the submission will look, so that a mismatch shows before any tra
 a column for each of the model's outputs, each gets its own. Otherwise it must have one column, for the
 class's name, the tags, or the probability of one of two classes.
 
-Two mistakes here can cost a competition, and neither raises an error. One is to send hard **labels** where the score needs **probabilities**. A sample of all zeros cannot say
+Two mistakes here can cost a competition, and neither raises an error. One is to send hard **labels** where the score needs **probabilities**. A sample of 0s and 1s cannot say
 which it wants, so the folded cell then stops and asks for `submission`. The other is to send the probability of the wrong class. It must be the class that
 the column is named after, as `fraud` is in `is_fraud`, or a plain yes, such as 1 or `true`. Otherwise the cell asks for `positive_class`. **Read what it prints.**
 """
@@ -380,9 +380,9 @@ def kind_of_sample():
     if job.task == "class" and one_each:
         return "probabilities"
     if one_each:
-        is_clear = shown == {"0", "1"} or (shown == {""} and len(asked) == 1)
+        is_clear = shown == {""} and len(asked) == 1
     elif job.task == "class" and len(job.outputs) == 2:
-        is_clear = shown == {"0", "1"} or shown <= {*job.outputs} - {"-1", "0", "1"}
+        is_clear = shown <= {*job.outputs} - {"-1", "0", "1"}
     else:
         is_clear = job.has_tags or shown <= {*job.outputs, ""}
     if not is_clear:

@@ -193,9 +193,9 @@ def test_a_copy_whose_name_is_unknown_keeps_the_lessons_model(configure):
 def test_a_job_that_has_lost_its_accelerator_does_not_train_on_the_sample(configure):
     write((settings := configure(preset="full")).draft, "real")
     nbhelpers.save_results(settings, device="tpu")
-    for _ in range(2):  # The first attempt has set the results aside.
+    for preset in ("auto", "full"):  # The first attempt has set the results aside.
         with pytest.raises(nbhelpers.SetupError, match="had a TPU, and this one has only the CPU"):
-            configure(device="auto", preset="auto")
+            configure(device="auto", preset=preset)
     assert configure(device="cpu", preset="auto").preset == "quick"
     assert {contents(settings.folder)[name] for name in NAMES} == {"real"}
 

@@ -111,6 +111,22 @@ def test_groups_that_cannot_be_kept_whole_are_refused(tmp_path, load, rows, head
         load(competition(tmp_path, rows, header), group_column="patient")
 
 
+@pytest.mark.parametrize("source", ["table", "folders"])
+def test_a_patient_in_two_of_the_readers_own_splits_stops_it(tmp_path, load, source):
+    places = [("cat", 1, "train"), ("cat", 2, "train"), ("dog", 3, "train"), ("dog", 4, "train")]
+    places += [("cat", 1, "val"), ("dog", 5, "val")]
+    if source == "table":
+        rows = [f"{pet},{n},{split}" for pet, n, split in places]
+        root = competition(tmp_path, rows, "label,patient,split")
+        splits = None
+    else:
+        root = folders(tmp_path, *(f"{split}/{pet}/p{n}" for pet, n, split in places))
+        splits = "train=train, validation=val"
+    with pytest.raises(DataError, match="Your splits share a"):
+        load(root, splits=splits)
+    assert sizes(load(root, splits=splits, group_column="none"))["validation"]
+
+
 def test_a_patients_visits_are_not_taken_for_groups(tmp_path, load):
     root = folders(tmp_path, *(f"{PETS[n]}/p{n}/visit{visit}" for n in range(4) for visit in "12"))
     with pytest.raises(DataError, match="two depths"):

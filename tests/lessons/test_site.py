@@ -7,10 +7,11 @@ from urllib.parse import quote, unquote, urlsplit
 
 import pytest
 from bs4 import BeautifulSoup
-from chromium import clipped, launched, served
+from chromium import clipped, launched, served, squeezed
 from conftest import ROOT, run
 
 import nbhelpers
+import tpu_check
 from nbhelpers.tools.lessons import all_lessons, read_notebook
 from scripts.outline import parts
 
@@ -70,6 +71,14 @@ def test_a_lesson_has_its_download_its_charts_descriptions_and_one_next(site, pa
         assert [picture["alt"] for picture in page.select(".cell_output img")] == described
 
 
+def test_a_folded_cell_says_what_it_holds(site, pages):
+    folds = [
+        each.text for page in pages.values() for each in page.select(".cell summary .collapsed")
+    ]
+    assert "Record this run" in folds and "Find the image that each row names" in folds
+    assert not [text for text in folds if "code cell" in text or text == "Details"]
+
+
 def test_the_sidebar_follows_the_readme_and_a_lesson_has_one_name(site, pages):
     front = pages[site / "index.html"]
     sidebar = {
@@ -94,6 +103,7 @@ def test_the_python_reference_is_whole_and_linked(site, pages):
     names |= {"plots.bars", "exercises.check", "Checkpoints.stopped_early", "Checkpoints.save"}
     names |= {"images.sets.Split.examples", "settings.Settings.draft"}
     assert {f"nbhelpers.{name}" for name in names} <= documented
+    assert {f"tpu_check.{name}" for name in tpu_check.__all__} <= documented
     assert "find_max_batch" in page.text and "Alias for field" not in page.text
     assert pages[site / "docs" / "reference.html"].select('article a[href="python.html"]')
 
@@ -120,6 +130,9 @@ def test_a_search_for_any_error_puts_its_entry_first(site, pages, browser, addre
     [
         ("steps_per_execution", "glossary", "steps_per_execution"),
         ("all-reduce", "glossary", "all-reduce"),
+        ("AllReduce", "glossary", "all-reduce"),
+        ("OOM", "troubleshooting", "OOM"),
+        ("ResourceExhaustedError: Ran out of memory in hbm", "troubleshooting", "OOM"),
         ("out of memory", "troubleshooting", "RESOURCE_EXHAUSTED"),
         ("TPU is already in use", "troubleshooting", "already in use"),
         ("UserWarning: Your input ran out of data; interrupting", "troubleshooting", "ran out"),
@@ -138,17 +151,28 @@ def test_a_search_opens_at_the_entry(browser, address, query, page, heading):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("theme", ["light", "dark"])
 @pytest.mark.parametrize("width", [390, 1280])
-def test_nothing_is_cut_off(site, pages, browser, address, width):
-    tab = browser.new_page(viewport={"width": width, "height": 800})
+def test_nothing_is_cut_off_or_squeezed(site, pages, browser, address, width, theme):
+    tab = browser.new_page(viewport={"width": width, "height": 800}, color_scheme=theme)
     # On a phone, code may scroll too. A report's table may not.
     may_scroll = ".table-wrapper, .columns, .text_html:has(.dataframe), .text_html pre"
     may_scroll += ", pre:not(.cell_output pre)" * (width < 1280)
     found = {}
     for file in pages:
         tab.goto(f"{address}/{file.relative_to(site).as_posix()}")
-        found[file.name] = clipped(tab, "article", may_scroll)
+        found[file.name] = clipped(tab, "article", may_scroll) + squeezed(tab, "table.docutils")
     assert {name: texts for name, texts in found.items() if texts} == {}
+
+
+@pytest.mark.slow
+def test_a_copy_button_shows_when_the_keyboard_reaches_it(browser, address):
+    tab = browser.new_page(reduced_motion="reduce")
+    tab.goto(f"{address}/notebooks/03_keras_fit.html")
+    tab.locator("a.download").focus()
+    while not tab.locator(".copybtn:focus").count():
+        tab.keyboard.press("Tab")
+    tab.wait_for_function("getComputedStyle(document.activeElement).opacity == 1", timeout=10_000)
 
 
 @pytest.mark.slow

@@ -1,12 +1,14 @@
 """The page of each run, and their index. The notebooks' stored outputs stand in for a kernel."""
 
+import io
 import json
 from urllib.parse import unquote, urlsplit
 
 import papermill
 import pytest
-from chromium import clipped, launched
+from chromium import clipped, launched, squeezed
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_output
+from PIL import Image
 from tiny_notebooks import HOSTILE, parsed, save, without_kernels
 
 from nbhelpers.tools.cli import main
@@ -136,6 +138,17 @@ def test_the_index_fits_a_phone_and_each_ending_has_its_colour(three_endings):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("theme", ["light", "dark"])
+def test_the_index_and_a_runs_page_have_the_readers_theme(three_endings, theme):
+    with launched() as browser:
+        tab = browser.new_page(color_scheme=theme)
+        for file in (three_endings / "index.html", next(three_endings.glob("*/*.html"))):
+            tab.goto(file.as_uri())
+            corner = Image.open(io.BytesIO(tab.screenshot())).convert("L").getpixel((0, 0))
+            assert (corner < 128) == (theme == "dark"), file.name
+
+
+@pytest.mark.slow
 def test_nothing_is_cut_off_on_the_page_of_any_lesson(run):
     tables = ".columns, table:not(b + table)"
     with launched() as browser:
@@ -146,4 +159,5 @@ def test_nothing_is_cut_off_on_the_page_of_any_lesson(run):
             for file in files:
                 tab.goto(file.as_uri())
                 found[file.name, width] = clipped(tab, "main", tables + code)
+                found[file.name, width] += squeezed(tab, "main table:not(b + table)")
     assert {where: texts for where, texts in found.items() if texts} == {}

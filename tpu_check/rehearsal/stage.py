@@ -163,7 +163,9 @@ class Stage:
         for fit in self.report.fits:
             if not fit.hours_range and str(fit) not in failed and "fails" not in fit.verdict:
                 why = "its step could not be examined, as the notes say"
-                why = "its number of steps could not be counted" if fit.step_seconds else why
+                if fit.step_seconds:
+                    why = "its number of steps could not be counted. Give fit steps_per_epoch and "
+                    why += "validation_steps, or loop over a range"
                 yield f"{fit}: this training has no estimate of its hours, since {why}."
 
     def say(self, text: str) -> None:
