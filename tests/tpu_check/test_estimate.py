@@ -150,6 +150,17 @@ def test_an_older_keras_on_jax_still_calls_for_each_step(monkeypatch):
     assert len(tops) == (1 if keras.backend.backend() == "jax" else 2)
 
 
+def test_a_kernels_gradient_is_not_stored_for_each_example(monkeypatch):
+    """Keras 3.13 leaves it to tf.matmul to spread a kernel over a batch of sequences."""
+    import tensorflow as tf
+
+    reports = [preflight(stack((64, 1024), layers.Dense(1024)), "v5e-1", 256)]
+    monkeypatch.setattr(layers.Dense, "call", lambda self, x: tf.matmul(x, self.kernel) + self.bias)
+    reports.append(preflight(stack((64, 1024), layers.Dense(1024)), "v5e-1", 256))
+    assert reports[1].flops == reports[0].flops
+    assert reports[1].hbm_bytes == pytest.approx(reports[0].hbm_bytes, rel=0.1)
+
+
 @both_backends
 def test_int8_weights_take_a_quarter():
     def tuned(mode):

@@ -7,6 +7,7 @@ many times it runs in an average step.
 import math
 import operator
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -102,6 +103,8 @@ def read_program(hlo: str) -> Program:
     parameters = [Op("parameter", *_arrays(line.result)[0], []) for line in declared]
     writer = _Writer(computations, list(parameters))
     results = list(_leaves(writer.inline("ENTRY", parameters, "")))
+    adders = {name for name, lines in computations.items() if lines[-1].kind == "add"}
+    _merge_sums_into_products(writer.ops, results, adders)
     needed = _needed(writer.ops, [*parameters, *results])
     _share_out(needed, results)
     return Program(needed, parameters, results, writer.passes_known)
@@ -124,6 +127,32 @@ def _leaves(nest: Any) -> Iterator[Op]:
 
 def _shaped_like(nest: Any, leaves: Iterator[Op]) -> Any:
     return next(leaves) if isinstance(nest, Op) else [_shaped_like(part, leaves) for part in nest]
+
+
+def _merge_sums_into_products(ops: list[Op], results: list[Op], adders: set[str]) -> None:
+    """XLA's simplifier makes one product of a batch of them that is only added up.
+
+    That is how TensorFlow gets a Dense layer's gradient for a sequence, under Keras 3.13.
+    """
+    uses = Counter([*results, *(operand for op in ops for operand in op.operands)])
+    for total in (op for op in ops if op.kind == "reduce" and op.attribute("to_apply") in adders):
+        product, summed = total.operands[0], total.numbers("dimensions")
+        while uses[product] == 1 and _changes_nothing(product):
+            product = product.operands[0]
+        batch_axes = list(range(len(product.numbers("lhs_batch_dims"))))
+        if product.kind == "dot" and uses[product] == 1 and summed and summed == batch_axes:
+            total.kind, total.operands, total.scope = "dot", product.operands, product.scope
+            total.attributes = ""
+            for side in ("lhs", "rhs"):
+                axes = product.numbers(f"{side}_batch_dims")
+                axes += product.numbers(f"{side}_contracting_dims")
+                total.attributes += f"{side}_contracting_dims={{{','.join(map(str, axes))}}}, "
+
+
+def _changes_nothing(op: Op) -> bool:
+    if op.kind == "transpose":
+        return op.numbers("dimensions") == list(range(len(op.shape)))
+    return op.kind == "convert" and op.dtype == op.operands[0].dtype
 
 
 def _needed(ops: list[Op], wanted: list[Op]) -> list[Op]:
