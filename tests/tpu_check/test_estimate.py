@@ -18,8 +18,9 @@ import tpu_check
 from benchmarks.models.lessons import lesson_16_cases
 from benchmarks.runs import estimate_recorded
 from tpu_check.estimate.speed import _taps_along
-from tpu_check.estimate.step import tiled_size
+from tpu_check.estimate.step import lay_out, tiled_size
 from tpu_check.targets import GIB, TARGETS
+from tpu_check.trace.lowered import Traced
 
 both_backends = pytest.mark.both_backends
 preflight = partial(tpu_check.preflight, method="estimate")
@@ -159,6 +160,19 @@ def test_a_kernels_gradient_is_not_stored_for_each_example(monkeypatch):
     reports.append(preflight(stack((64, 1024), layers.Dense(1024)), "v5e-1", 256))
     assert reports[1].flops == reports[0].flops
     assert reports[1].hbm_bytes == pytest.approx(reports[0].hbm_bytes, rel=0.1)
+
+
+def test_a_constant_that_jax_passes_as_a_parameter_is_neither_state_nor_batch():
+    hlo = """ENTRY main {
+      table = f32[64,4]{1,0} parameter(0)
+      weight = f32[4]{0} parameter(1)
+      rows = f32[8,64]{1,0} parameter(2)
+      out = f32[8,4]{1,0} dot(rows, table), lhs_contracting_dims={1}, rhs_contracting_dims={0}
+      ROOT both = (f32[8,4]{1,0}, f32[4]{0}) tuple(out, weight)
+    }"""
+    step = lay_out(Traced(hlo, [1], {"batch": 8}, ["batch"], [[]]))
+    assert [[op.shape for op in ops] for ops in (step.batch, step.state)] == [[(8, 64)], [(4,)]]
+    assert (64, 4) in [kernel.op.shape for kernel in step.kernels]
 
 
 @both_backends

@@ -86,15 +86,16 @@ class _Line(NamedTuple):
     is_root: bool
 
 
-def read_program(hlo: str) -> Program:
+def read_program(hlo: str, arguments: int | None = None) -> Program:
+    """Any parameters before the last `arguments` are constants, which jax 0.12 passes that way."""
     computations: dict[str, list[_Line]] = {}
     lines: list[_Line] = []
     for text in hlo.splitlines():
         text, _, metadata = text.partition(", metadata={")
         if found := _LINE.match(text):
-            root, name, result, kind, arguments, attributes = found.groups("")
+            root, name, result, kind, inside, attributes = found.groups("")
             scope = metadata.partition('op_name="')[2].partition('"')[0]
-            lines.append(_Line(name, kind, result, arguments, attributes, scope, bool(root)))
+            lines.append(_Line(name, kind, result, inside, attributes, scope, bool(root)))
         elif header := _HEADER.match(text):
             lines = computations["ENTRY" if header[1] else header[2]] = []
 
@@ -103,6 +104,8 @@ def read_program(hlo: str) -> Program:
     parameters = [Op("parameter", *_arrays(line.result)[0], []) for line in declared]
     writer = _Writer(computations, list(parameters))
     results = list(_leaves(writer.inline("ENTRY", parameters, "")))
+    while arguments is not None and len(parameters) > arguments:
+        parameters.pop(0).kind = "constant"
     adders = {name for name, lines in computations.items() if lines[-1].kind == "add"}
     _merge_sums_into_products(writer.ops, results, adders)
     needed = _needed(writer.ops, [*parameters, *results])

@@ -67,7 +67,8 @@ class Step:
 
 
 def lay_out(traced: Traced) -> Step:
-    program = read_program(traced.hlo)
+    arguments = None if traced.state_axes is None else len(traced.batch) + len(traced.state_axes)
+    program = read_program(traced.hlo, arguments)
     batch = [program.parameters[number] for number in traced.batch]
     state = [op for op in program.parameters if op not in batch]
     axes = traced.state_axes or [[]] * len(state)
