@@ -18,6 +18,7 @@ from nbhelpers.tools.lessons import (
     all_lessons,
     declared_parameters,
     find_notebook,
+    parameters_of,
     read_notebook,
     tagged,
 )
@@ -175,7 +176,10 @@ def run_colab_tpu(lessons: list[str], libtpu: bool) -> bool:
         if ok:
             results = json.loads((folder / "outputs" / name / "results.json").read_text())
             announced = "NOT USING THE TPU" in (folder / lesson.name).read_text()
-            ok = (results["backend"], announced) == ("jax" if on_jax else "tensorflow", not on_jax)
+            device = parameters_of(read_notebook(lesson))["device"].default
+            wanted_the_chip = not on_jax and device != "cpu"
+            ok = results["backend"] == ("jax" if on_jax else "tensorflow")
+            ok = ok and announced == wanted_the_chip
             if name in without_tensorflow:  # These come first, and must have installed nothing.
                 ok = ok and "Installing" not in (folder / lesson.name).read_text()
         print(
